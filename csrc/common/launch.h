@@ -1,0 +1,45 @@
+// What every launcher needs: errors as exceptions, a checked grid size, and the GPU's width.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <limits>
+#include <stdexcept>
+#include <string>
+
+namespace tileformer {
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::runtime_error(std::string("tileformer: ") + message);
+}
+
+inline void check_cuda(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next launch, ours or PyTorch's, would report it again
+  throw std::runtime_error(std::string("tileformer: ") + action +
+                           " failed: " + cudaGetErrorString(status));
+}
+
+inline void check_launch(const char* kernel) { check_cuda(cudaGetLastError(), kernel); }
+
+inline unsigned grid_size(int64_t blocks) {
+  require(blocks <= std::numeric_limits<int32_t>::max(),
+          "the problem needs more than 2^31 - 1 thread blocks");
+  return static_cast<unsigned>(blocks);
+}
+
+inline int current_device() {
+  int device = 0;
+  check_cuda(cudaGetDevice(&device), "cudaGetDevice");
+  return device;
+}
+
+inline int multiprocessor_count() {
+  int count = 0;
+  check_cuda(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, current_device()),
+             "cudaDeviceGetAttribute");
+  return count;
+}
+
+}  // namespace tileformer

@@ -1,0 +1,43 @@
+// Scalar arithmetic for device code.
+#pragma once
+
+#include <type_traits>
+
+namespace tileformer {
+
+constexpr float kLog2E = 1.4426950408889634f;
+
+struct Sum {
+  __device__ __forceinline__ float operator()(float a, float b) const { return a + b; }
+};
+
+struct Max {
+  __device__ __forceinline__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+__device__ __forceinline__ float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ __forceinline__ float fast_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// The precision of these two follows the output type: the special function unit's few lost bits
+// vanish when the result is rounded to 16 bits, but not in float32.
+template <class Output>
+__device__ __forceinline__ float exp_for(float x) {
+  return std::is_same_v<Output, float> ? expf(x) : fast_exp2(x * kLog2E);
+}
+
+template <class Output>
+__device__ __forceinline__ float sigmoid_for(float x) {
+  const float denominator = 1.f + exp_for<Output>(-x);
+  return std::is_same_v<Output, float> ? 1.f / denominator : fast_reciprocal(denominator);
+}
+
+}  // namespace tileformer

@@ -1,0 +1,161 @@
+// What the threads of a row team do together: see row_teams.h for the arrangement.
+#pragma once
+
+#include "common/dropout.h"
+#include "common/math.cuh"
+#include "common/pack.cuh"
+#include "common/row_teams.h"
+
+namespace tileformer {
+
+inline dim3 block_shape(RowTeams shape) { return dim3(shape.team_size, shape.teams); }
+
+// One thread's packs of a matrix. kWhole promises aligned rows made of whole packs.
+template <int kRows, bool kWhole>
+struct ThreadPacks : PackPlace<kRows> {
+  __device__ __forceinline__ ThreadPacks(int64_t step, int64_t chunk, int64_t total_rows,
+                                         int64_t width)
+      : PackPlace<kRows>(PackPlace<kRows>::of({int(blockDim.x), int(blockDim.y)}, threadIdx.y,
+                                              threadIdx.x, step, chunk, total_rows, width)) {}
+
+  __device__ __forceinline__ bool has_column(int i) const {
+    return kWhole ? this->columns > 0 : i < this->columns;
+  }
+
+  // A null matrix reads as zeros.
+  template <class T>
+  __device__ __forceinline__ void load(Pack<T> (&packs)[kRows], const void* matrix,
+                                       int64_t pitch) const {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      packs[r] = Pack<T>::template load<kWhole>(
+          static_cast<const T*>(matrix) + this->offset(r, pitch), matrix ? this->count(r) : 0);
+    }
+  }
+
+  // Does nothing for a null matrix.
+  template <class T>
+  __device__ __forceinline__ void store(int r, const Pack<T>& pack, void* matrix,
+                                        int64_t pitch) const {
+    if (matrix == nullptr) return;
+    pack.template store<kWhole>(static_cast<T*>(matrix) + this->offset(r, pitch), this->count(r));
+  }
+
+  __device__ __forceinline__ void load_vector(float (&values)[kPackSize], const AnyVector& vector,
+                                              float absent = 0.f) const {
+    load_floats<kWhole>(values, vector, this->column, this->columns, absent);
+  }
+};
+
+// How many team-widths make up a row. kHeld promises one, which removes the loops over them.
+template <bool kHeld>
+__device__ __forceinline__ int chunk_count(int64_t width) {
+  return kHeld ? 1 : ceil_div(width, blockDim.x * kPackSize);
+}
+
+// The dropout factors of a thread's packs. Each lane of a quad draws the word of one row, and the
+// quad exchanges them; so whole warps must construct this together.
+template <int kRows>
+class PackDropout {
+  static_assert(kRows <= kQuadSize);
+
+ public:
+  __device__ __forceinline__ PackDropout(const Dropout& dropout, const PackPlace<kRows>& place)
+      : scale_(dropout.scale) {
+    if (!dropout.active()) return;
+    const int lane = threadIdx.x % kQuadSize;
+    const uint32_t word = dropout.keep_word(dropout.key(), place.first_row + lane,
+                                            static_cast<uint64_t>(place.column) / kKeepWordBits);
+    bits_ = 0;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const uint32_t row_word = __shfl_sync(kWholeWarp, word, r, kQuadSize);
+      bits_ |= (row_word >> lane * kPackSize & 0xff) << r * kPackSize;
+    }
+  }
+
+  __device__ __forceinline__ float factor(int r, int i) const {
+    return bits_ >> (r * kPackSize + i) & 1 ? scale_ : 0.f;
+  }
+
+ private:
+  uint32_t bits_ = ~0U;
+  float scale_;
+};
+
+// Combines values over a team, in a fixed order, and gives every member the result. The whole
+// block must call it together.
+class TeamReducer {
+ public:
+  template <int kCount, class Combine>
+  __device__ __forceinline__ void operator()(float (&values)[kCount], Combine combine) {
+    static_assert(kCount <= kMostValues);
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      if (distance >= blockDim.x) return;
+#pragma unroll
+      for (float& value : values) {
+        value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+      }
+    }
+    const int warps = blockDim.x / kWarpSize;
+    if (warps == 1) return;
+
+    float(*by_warp)[kMostValues] = next_buffer() + threadIdx.y * warps;
+    if (threadIdx.x % kWarpSize == 0) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) by_warp[threadIdx.x / kWarpSize][i] = values[i];
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = by_warp[0][i];
+    for (int warp = 1; warp < warps; ++warp) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = combine(values[i], by_warp[warp][i]);
+    }
+  }
+
+ private:
+  static constexpr int kMostValues = 8;
+  using WarpValues = float[kMostValues];
+
+  // With two buffers in turn, one barrier a call is enough: nobody writes a buffer again before
+  // everybody has passed the next call's barrier, and so has finished reading it.
+  __device__ __forceinline__ WarpValues* next_buffer() {
+    __shared__ __align__(16) WarpValues buffers[2][kLargestTeam / kWarpSize];
+    turn_ ^= 1;
+    return buffers[turn_];
+  }
+
+  int turn_ = 0;
+};
+
+// Adds up the teams' sums for this thread's columns, and stores them in `target`, one row of
+// partial sums; or adds them to it. The whole block must call it together.
+template <int kRows, bool kWhole>
+__device__ __forceinline__ void store_column_sums(float (&sums)[kPackSize],
+                                                  const ThreadPacks<kRows, kWhole>& packs,
+                                                  float* target, bool add_to_target = false) {
+  if (blockDim.y > 1) {
+    __shared__ float by_thread[kPackSize][kStackedBlockThreads];
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) {
+      by_thread[i][threadIdx.y * blockDim.x + threadIdx.x] = sums[i];
+    }
+    __syncthreads();
+    if (threadIdx.y > 0) return;
+    for (int team = 1; team < blockDim.y; ++team) {
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) sums[i] += by_thread[i][team * blockDim.x + threadIdx.x];
+    }
+  }
+  if (add_to_target) {
+    const auto earlier = Pack<float>::load<kWhole>(target + packs.column, packs.columns);
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) sums[i] += earlier[i];
+  }
+  Pack<float>(sums).store<kWhole>(target + packs.column, packs.columns);
+}
+
+}  // namespace tileformer

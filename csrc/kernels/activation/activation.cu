@@ -1,0 +1,128 @@
+// Nothing is summed along a row here, so a team is at most a warp, and a row's chunks go to
+// neighbouring blocks. The backward's blocks stride over the rows and keep the bias gradient of
+// their columns in registers.
+#include "common/activation.cuh"
+#include "common/dispatch.cuh"
+#include "common/row_teams.cuh"
+#include "kernels/activation/activation.h"
+
+namespace tileformer {
+namespace {
+
+constexpr int kBackwardBlocksPerMultiprocessor = 3;
+
+RowTeams teams_for(int64_t width) { return RowTeams::across(width, kWarpSize); }
+
+template <class X, class Y, bool kWhole>
+__global__ void __launch_bounds__(kStackedBlockThreads)
+    bias_activation_dropout_forward(const ActivationForwardParams params, unsigned chunks) {
+  constexpr int kRows = rows_per_thread(sizeof(Y));
+  const ActivationProblem& p = params.problem;
+  const ThreadPacks<kRows, kWhole> packs(blockIdx.x / chunks, blockIdx.x % chunks, p.rows, p.width);
+  Pack<X> x[kRows];
+  Pack<Y> residual[kRows];
+  packs.load(x, p.x, p.width);
+  packs.load(residual, params.residual, p.width);
+  const PackDropout<kRows> dropout(p.dropout, packs);
+  float bias[kPackSize];
+  packs.load_vector(bias, p.bias);
+
+  with_activation<X>(p.activation, [&](auto activation) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      float y[kPackSize];
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) {
+        y[i] = residual[r][i] + activation.value(x[r][i] + bias[i]) * dropout.factor(r, i);
+      }
+      packs.store(r, Pack<Y>(y), params.y, p.width);
+    }
+  });
+}
+
+template <class X, class Y, bool kWhole>
+__global__ void __launch_bounds__(kStackedBlockThreads, kBackwardBlocksPerMultiprocessor)
+    bias_activation_dropout_backward(const ActivationBackwardParams params, unsigned chunks) {
+  constexpr int kRows = rows_per_thread(sizeof(Y));
+  using Packs = ThreadPacks<kRows, kWhole>;
+  const ActivationProblem& p = params.problem;
+  const unsigned chunk = blockIdx.x % chunks;
+  const unsigned partial_row = blockIdx.x / chunks;
+  const Packs columns(0, chunk, p.rows, p.width);
+  float bias[kPackSize];
+  columns.load_vector(bias, p.bias);
+  float grad_bias[kPackSize] = {};
+
+  for (int64_t step = partial_row; step * blockDim.y * kRows < p.rows; step += gridDim.x / chunks) {
+    const Packs packs(step, chunk, p.rows, p.width);
+    Pack<X> x[kRows];
+    Pack<Y> grad_y[kRows];
+    packs.load(x, p.x, p.width);
+    packs.load(grad_y, params.grad_y, p.width);
+    const PackDropout<kRows> dropout(p.dropout, packs);
+
+    with_activation<X>(p.activation, [&](auto activation) {
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        if (r >= packs.rows) break;
+        float grad_x[kPackSize];
+#pragma unroll
+        for (int i = 0; i < kPackSize; ++i) {
+          grad_x[i] = activation.backward(x[r][i] + bias[i], grad_y[r][i] * dropout.factor(r, i));
+          grad_bias[i] += grad_x[i];
+        }
+        packs.store(r, Pack<X>(grad_x), params.grad_x, p.width);
+      }
+    });
+  }
+  if (params.bias_partials == nullptr) return;
+  store_column_sums(grad_bias, columns, params.bias_partials + partial_row * p.width);
+}
+
+}  // namespace
+
+int64_t activation_partial_rows(int64_t rows, int64_t width) {
+  if (width == 0) return 0;
+  const RowTeams shape = teams_for(width);
+  const int resident = multiprocessor_count() * kBackwardBlocksPerMultiprocessor;
+  return std::min(shape.steps(rows, rows_per_thread(sizeof(__half))),
+                  std::max<int64_t>(1, resident / ceil_div(width, shape.columns())));
+}
+
+void launch_activation_forward(const ActivationForwardParams& params, cudaStream_t stream) {
+  const ActivationProblem& p = params.problem;
+  if (p.rows == 0 || p.width == 0) return;
+  const RowTeams shape = teams_for(p.width);
+  const unsigned chunks = grid_size(ceil_div(p.width, shape.columns()));
+  const unsigned blocks =
+      grid_size(shape.steps(p.rows, rows_per_thread(size_of(p.y_dtype))) * chunks);
+  const bool whole =
+      p.width % kPackSize == 0 && vector_aligned(p.x, p.bias.data, params.residual, params.y);
+  with_type_pair(p.x_dtype, p.y_dtype, [&](auto x, auto y) {
+    with_flag(whole, [&](auto is_whole) {
+      bias_activation_dropout_forward<decltype(x), decltype(y), is_whole()>
+          <<<blocks, block_shape(shape), 0, stream>>>(params, chunks);
+    });
+  });
+  check_launch("bias_activation_dropout_forward");
+}
+
+void launch_activation_backward(const ActivationBackwardParams& params, cudaStream_t stream) {
+  const ActivationProblem& p = params.problem;
+  if (p.rows == 0 || p.width == 0) return;
+  const RowTeams shape = teams_for(p.width);
+  const unsigned chunks = grid_size(ceil_div(p.width, shape.columns()));
+  const unsigned blocks = grid_size(activation_partial_rows(p.rows, p.width) * chunks);
+  const bool whole =
+      p.width % kPackSize == 0 &&
+      vector_aligned(p.x, p.bias.data, params.grad_y, params.grad_x, params.bias_partials);
+  with_type_pair(p.x_dtype, p.y_dtype, [&](auto x, auto y) {
+    with_flag(whole, [&](auto is_whole) {
+      bias_activation_dropout_backward<decltype(x), decltype(y), is_whole()>
+          <<<blocks, block_shape(shape), 0, stream>>>(params, chunks);
+    });
+  });
+  check_launch("bias_activation_dropout_backward");
+}
+
+}  // namespace tileformer

@@ -1,0 +1,47 @@
+// Everything elementwise that follows a GEMM, in one pass:
+//
+//   y = residual + dropout(activation(x + bias))
+//
+// Matrices are contiguous [rows, width]. y's type is either x's or float32. An output may be an
+// input itself where their types agree. Every pointer marked optional may be null.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "common/activation.h"
+#include "common/dropout.h"
+#include "common/dtype.h"
+
+namespace tileformer {
+
+struct ActivationProblem {
+  int64_t rows = 0;
+  int64_t width = 0;
+  DType x_dtype = DType::kFloat32;
+  DType y_dtype = DType::kFloat32;
+  const void* x = nullptr;  // the identity's backward does not need it
+  AnyVector bias;
+  Activation activation = Activation::kIdentity;
+  Dropout dropout;
+};
+
+struct ActivationForwardParams {
+  ActivationProblem problem;
+  const void* residual = nullptr;  // optional, in y's type
+  void* y = nullptr;
+};
+
+struct ActivationBackwardParams {
+  ActivationProblem problem;
+  const void* grad_y = nullptr;
+  void* grad_x = nullptr;  // optional
+  // Optional, [activation_partial_rows(rows, width), width]: the bias gradient is their sum.
+  float* bias_partials = nullptr;
+};
+
+int64_t activation_partial_rows(int64_t rows, int64_t width);
+
+void launch_activation_forward(const ActivationForwardParams& params, cudaStream_t stream);
+void launch_activation_backward(const ActivationBackwardParams& params, cudaStream_t stream);
+
+}  // namespace tileformer

@@ -1,0 +1,162 @@
+// cuBLASLt is column-major, and a row-major matrix read that way is its transpose. So it is asked
+// for d^T = b^T @ a^T: the operands swap places, and so do m and n.
+#include "kernels/gemm/gemm.h"
+
+#include <algorithm>
+#include <list>
+#include <numeric>
+
+#include "common/launch.h"
+
+namespace tileformer {
+namespace {
+
+constexpr uint64_t kLargestWorkspace = uint64_t{32} << 20;  // what cuBLAS recommends for Hopper
+constexpr int64_t kLargestBatch = 65535;  // some of cuBLAS's kernels put it in gridDim.z
+constexpr size_t kCachedPlans = 128;
+
+void check_cublas(cublasStatus_t status, const char* action) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  throw std::runtime_error(std::string("tileformer: ") + action +
+                           " failed: " + cublasLtGetStatusString(status));
+}
+
+cudaDataType_t cuda_type(DType dtype) {
+  if (dtype == DType::kFloat32) return CUDA_R_32F;
+  return dtype == DType::kBFloat16 ? CUDA_R_16BF : CUDA_R_16F;
+}
+
+template <class Value>
+void set(cublasLtMatmulDescOpaque_t& operation, cublasLtMatmulDescAttributes_t name, Value value) {
+  check_cublas(cublasLtMatmulDescSetAttribute(&operation, name, &value, sizeof(value)),
+               "describing a GEMM");
+}
+
+template <class Value>
+void set(cublasLtMatrixLayoutOpaque_t& layout, cublasLtMatrixLayoutAttribute_t name, Value value) {
+  check_cublas(cublasLtMatrixLayoutSetAttribute(&layout, name, &value, sizeof(value)),
+               "describing a matrix");
+}
+
+template <class Value>
+void set(cublasLtMatmulPreferenceOpaque_t& preference, cublasLtMatmulPreferenceAttributes_t name,
+         Value value) {
+  check_cublas(cublasLtMatmulPreferenceSetAttribute(&preference, name, &value, sizeof(value)),
+               "describing a GEMM's limits");
+}
+
+cublasLtMatrixLayoutOpaque_t describe(const MatrixLayout& matrix, int64_t rows, int64_t columns,
+                                      int64_t batch, DType dtype) {
+  if (matrix.transposed) std::swap(rows, columns);
+  cublasLtMatrixLayoutOpaque_t layout{};
+  check_cublas(cublasLtMatrixLayoutInit(&layout, cuda_type(dtype), columns, rows, matrix.pitch),
+               "describing a matrix");
+  if (batch > 1) {
+    set(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batch));
+    set(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrix.batch_stride);
+  }
+  return layout;
+}
+
+// In bytes, of every row of every batch.
+uint32_t alignment(const MatrixLayout& matrix, DType dtype) {
+  const int64_t step = std::gcd(matrix.pitch, matrix.batch_stride) * size_of(dtype);
+  return static_cast<uint32_t>(std::gcd(step, int64_t{matrix.address_alignment}));
+}
+
+struct Plan {
+  GemmShape shape;
+  int device;
+  cublasLtMatmulDescOpaque_t operation{};
+  cublasLtMatrixLayoutOpaque_t a;
+  cublasLtMatrixLayoutOpaque_t b;
+  cublasLtMatrixLayoutOpaque_t d;
+  cublasLtMatmulHeuristicResult_t choice{};
+
+  Plan(cublasLtHandle_t handle, const GemmShape& s, int device)
+      : shape(s),
+        device(device),
+        a(describe(s.a, s.m, s.k, s.batch, s.input_dtype)),
+        b(describe(s.b, s.k, s.n, s.batch, s.input_dtype)),
+        d(describe(s.d, s.m, s.n, s.batch, s.output_dtype)) {
+    // Autograd's threads may have made no CUDA call yet, and cuBLASLt needs a current context.
+    check_cuda(cudaSetDevice(device), "cudaSetDevice");
+    const auto compute = s.allow_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    check_cublas(cublasLtMatmulDescInit(&operation, compute, CUDA_R_32F), "describing a GEMM");
+    set(operation, CUBLASLT_MATMUL_DESC_TRANSA, s.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(operation, CUBLASLT_MATMUL_DESC_TRANSB, s.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (s.has_bias) set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+
+    cublasLtMatmulPreferenceOpaque_t limits{};
+    check_cublas(cublasLtMatmulPreferenceInit(&limits), "describing a GEMM's limits");
+    set(limits, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kLargestWorkspace);
+    // The other schemes add the parts of a split sum in the output's type.
+    set(limits, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+        uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+    set(limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(s.b, s.input_dtype));
+    set(limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(s.a, s.input_dtype));
+    set(limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(s.d, s.output_dtype));
+    set(limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(s.d, s.output_dtype));
+    int found = 0;
+    check_cublas(cublasLtMatmulAlgoGetHeuristic(handle, &operation, &b, &a, &d, &d, &limits, 1,
+                                                &choice, &found),
+                 "choosing a GEMM algorithm");
+    require(found > 0, "cuBLASLt has no algorithm for this GEMM");
+  }
+};
+
+// Each thread keeps its most recently used plans, so that changing shapes cannot grow the cache.
+Plan& plan_for(cublasLtHandle_t handle, const GemmShape& shape) {
+  thread_local std::list<Plan> plans;
+  const int device = current_device();
+  const auto cached = std::find_if(plans.begin(), plans.end(), [&](const Plan& plan) {
+    return plan.shape == shape && plan.device == device;
+  });
+  if (cached != plans.end()) {
+    plans.splice(plans.begin(), plans, cached);
+  } else {
+    plans.emplace_front(handle, shape, device);
+    if (plans.size() > kCachedPlans) plans.pop_back();
+  }
+  return plans.front();
+}
+
+// Calls `body(plan, first)` for each slice of the batch that one launch can take.
+template <class Body>
+void for_each_slice(cublasLtHandle_t handle, const GemmShape& shape, Body body) {
+  for (int64_t first = 0; first < shape.batch; first += kLargestBatch) {
+    GemmShape slice = shape;
+    slice.batch = std::min(kLargestBatch, shape.batch - first);
+    body(plan_for(handle, slice), first);
+  }
+}
+
+}  // namespace
+
+size_t gemm_workspace_bytes(cublasLtHandle_t handle, const GemmShape& shape) {
+  size_t bytes = 0;
+  for_each_slice(handle, shape, [&](const Plan& plan, int64_t) {
+    bytes = std::max(bytes, plan.choice.workspaceSize);
+  });
+  return bytes;
+}
+
+void launch_gemm(const GemmParams& p, cudaStream_t stream) {
+  const GemmShape& s = p.shape;
+  const float beta = p.c == nullptr ? 0.F : 1.F;
+  for_each_slice(p.handle, s, [&](Plan& plan, int64_t first) {
+    const int64_t input_step = first * size_of(s.input_dtype);
+    const int64_t output_offset = first * size_of(s.output_dtype) * s.d.batch_stride;
+    const char* a = static_cast<const char*>(p.a) + input_step * s.a.batch_stride;
+    const char* b = static_cast<const char*>(p.b) + input_step * s.b.batch_stride;
+    const char* c = static_cast<const char*>(p.c == nullptr ? p.d : p.c) + output_offset;
+    char* d = static_cast<char*>(p.d) + output_offset;
+    if (s.has_bias) set(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
+    check_cublas(cublasLtMatmul(p.handle, &plan.operation, &p.alpha, b, &plan.b, a, &plan.a, &beta,
+                                c, &plan.d, d, &plan.d, &plan.choice.algo, p.workspace,
+                                plan.choice.workspaceSize, stream),
+                 "cublasLtMatmul");
+  });
+}
+
+}  // namespace tileformer

@@ -1,0 +1,69 @@
+// Layer norm, with what precedes it in a transformer fused in:
+//
+//   z = stream + dropout(branch + branch_bias)
+//   y = (z - mean(z)) / sqrt(var(z) + eps) * weight + bias
+//
+// Matrices are contiguous [rows, width]. The residual stream's type is either the branch's or
+// float32. Every pointer marked optional may be null.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "common/dropout.h"
+#include "common/dtype.h"
+
+namespace tileformer {
+
+// The mean is mean + mean_remainder: one float cannot place a mean that is far from zero
+// precisely enough, measured against the row's spread.
+struct alignas(16) RowStatistics {
+  float mean;
+  float mean_remainder;
+  float inverse_deviation;
+  float unused;
+};
+
+struct NormForwardParams {
+  int64_t rows = 0;
+  int64_t width = 0;
+  DType branch_dtype = DType::kFloat32;
+  DType stream_dtype = DType::kFloat32;
+  const void* stream = nullptr;
+  const void* branch = nullptr;  // optional: without it, z is the stream
+  AnyVector branch_bias;
+  Dropout dropout;
+  AnyVector weight;
+  AnyVector bias;
+  float eps = 0;
+  void* z = nullptr;                    // optional, in the stream's type
+  void* y_as_stream = nullptr;          // optional
+  void* y_as_branch = nullptr;          // optional: the next GEMM's operand
+  RowStatistics* statistics = nullptr;  // optional, [rows]
+};
+
+struct NormBackwardParams {
+  int64_t rows = 0;
+  int64_t width = 0;
+  DType branch_dtype = DType::kFloat32;
+  DType stream_dtype = DType::kFloat32;
+  DType grad_y_dtype = DType::kFloat32;  // one of the two above
+  const void* grad_y = nullptr;
+  const void* grad_skip = nullptr;  // optional: what reaches z around the norm, in pre-norm
+  const void* z = nullptr;
+  const RowStatistics* statistics = nullptr;
+  AnyVector weight;
+  Dropout dropout;
+  void* grad_z = nullptr;       // optional; this is the stream's gradient
+  void* grad_branch = nullptr;  // optional
+  // Optional, each [norm_partial_rows(rows, width), width]: a gradient is the sum of the rows.
+  float* weight_partials = nullptr;
+  float* bias_partials = nullptr;
+  float* branch_bias_partials = nullptr;
+};
+
+int64_t norm_partial_rows(int64_t rows, int64_t width);
+
+void launch_norm_forward(const NormForwardParams& params, cudaStream_t stream);
+void launch_norm_backward(const NormBackwardParams& params, cudaStream_t stream);
+
+}  // namespace tileformer

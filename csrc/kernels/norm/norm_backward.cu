@@ -1,0 +1,148 @@
+// With n = the normalised z and g = grad_y * weight:
+//
+//   grad_z = (g - mean(g) - n * mean(g * n)) * inverse_deviation + grad_skip
+//
+// The blocks stay resident and stride over the rows. Each sums the three vector gradients of its
+// own rows in registers and writes them once, so there are no atomics and the order is fixed.
+#include "common/dispatch.cuh"
+#include "common/row_teams.cuh"
+#include "kernels/norm/norm.h"
+
+namespace tileformer {
+namespace {
+
+struct VectorGradients {
+  float weight[kPackSize] = {};
+  float bias[kPackSize] = {};
+  float branch_bias[kPackSize] = {};
+
+  template <class Packs>
+  __device__ __forceinline__ void flush(const NormBackwardParams& p, const Packs& packs,
+                                        bool add_to_earlier) {
+    const auto flush_one = [&](float(&sums)[kPackSize], float* partials) {
+      if (partials == nullptr) return;
+      store_column_sums(sums, packs, partials + blockIdx.x * p.width, add_to_earlier);
+    };
+    flush_one(weight, p.weight_partials);
+    flush_one(bias, p.bias_partials);
+    flush_one(branch_bias, p.branch_bias_partials);
+    *this = {};
+  }
+};
+
+template <class Branch, class Stream, class GradY, bool kHeld>
+__global__ void __launch_bounds__(kLargestTeam, 1) layer_norm_backward(const NormBackwardParams p) {
+  constexpr int kRows = rows_per_thread(sizeof(Stream));
+  using Packs = ThreadPacks<kRows, kHeld>;
+  const int chunks = chunk_count<kHeld>(p.width);
+  const float inverse_width = 1.f / p.width;
+  TeamReducer reduce;
+  VectorGradients gradients;
+  float weight[kPackSize];
+  Packs(0, 0, p.rows, p.width).load_vector(weight, p.weight, 1.f);
+
+  for (int64_t step = blockIdx.x; step * blockDim.y * kRows < p.rows; step += gridDim.x) {
+    Pack<Stream> z[kRows];
+    Pack<GradY> grad_y[kRows];
+    RowStatistics statistics[kRows];
+    const auto load = [&](const Packs& packs) {
+      packs.load(z, p.z, p.width);
+      packs.load(grad_y, p.grad_y, p.width);
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        statistics[r] = r < packs.rows ? p.statistics[packs.first_row + r] : RowStatistics{};
+      }
+      if (chunks > 1) packs.load_vector(weight, p.weight, 1.f);
+    };
+    const auto normalised = [&](int r, int i) {
+      const RowStatistics& row = statistics[r];
+      return (z[r][i] - row.mean - row.mean_remainder) * row.inverse_deviation;
+    };
+
+    float sums[2 * kRows] = {};  // per row: of g and of g * n
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      const Packs packs(step, chunk, p.rows, p.width);
+      load(packs);
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) {
+        if (!packs.has_column(i)) break;
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          const float g = grad_y[r][i] * weight[i];
+          sums[2 * r] += g;
+          sums[2 * r + 1] += g * normalised(r, i);
+        }
+      }
+    }
+    Pack<Stream> grad_skip[kRows];
+    Packs(step, 0, p.rows, p.width).load(grad_skip, p.grad_skip, p.width);
+    reduce(sums, Sum{});
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) z[r].keep_packed(), grad_y[r].keep_packed();
+
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      const Packs packs(step, chunk, p.rows, p.width);
+      if (chunks > 1) {
+        load(packs);
+        packs.load(grad_skip, p.grad_skip, p.width);
+      }
+      const PackDropout<kRows> dropout(p.dropout, packs);
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        float grad[kPackSize];
+#pragma unroll
+        for (int i = 0; i < kPackSize; ++i) {
+          const float n = normalised(r, i);
+          const float projected = (sums[2 * r] + n * sums[2 * r + 1]) * inverse_width;
+          // Rounded as in the sums, so that a row of one element gets exactly no gradient.
+          const float g = __fmul_rn(grad_y[r][i], weight[i]);
+          grad[i] = (g - projected) * statistics[r].inverse_deviation + grad_skip[r][i];
+          gradients.weight[i] += grad_y[r][i] * n;
+          gradients.bias[i] += grad_y[r][i];
+        }
+        packs.store(r, Pack<Stream>(grad), p.grad_z, p.width);
+        if (p.grad_branch == nullptr && p.branch_bias_partials == nullptr) continue;
+#pragma unroll
+        for (int i = 0; i < kPackSize; ++i) {
+          grad[i] *= dropout.factor(r, i);
+          gradients.branch_bias[i] += grad[i];
+        }
+        packs.store(r, Pack<Branch>(grad), p.grad_branch, p.width);
+      }
+      if (chunks > 1) gradients.flush(p, packs, step != blockIdx.x);
+    }
+  }
+  if (chunks == 1) gradients.flush(p, Packs(0, 0, p.rows, p.width), false);
+}
+
+}  // namespace
+
+// As many blocks as are resident at 128 registers a thread, and none without a row of its own.
+int64_t norm_partial_rows(int64_t rows, int64_t width) {
+  const RowTeams shape = RowTeams::across(width);
+  const int resident = multiprocessor_count() * (kLargestTeam / shape.threads());
+  return std::min<int64_t>(shape.steps(rows, rows_per_thread(sizeof(__half))), resident);
+}
+
+void launch_norm_backward(const NormBackwardParams& p, cudaStream_t stream) {
+  if (p.rows == 0 || p.width == 0) return;
+  const RowTeams shape = RowTeams::across(p.width);
+  const unsigned blocks = grid_size(norm_partial_rows(p.rows, p.width));
+  const bool held =
+      shape.holds(p.width) &&
+      vector_aligned(p.grad_y, p.grad_skip, p.z, p.weight.data, p.grad_z, p.grad_branch,
+                     p.weight_partials, p.bias_partials, p.branch_bias_partials);
+  with_type_pair(p.branch_dtype, p.stream_dtype, [&](auto branch, auto residual) {
+    using Branch = decltype(branch);
+    using Stream = decltype(residual);
+    with_flag(held, [&](auto is_held) {
+      const auto kernel = p.grad_y_dtype == p.branch_dtype
+                              ? layer_norm_backward<Branch, Stream, Branch, is_held()>
+                              : layer_norm_backward<Branch, Stream, Stream, is_held()>;
+      kernel<<<blocks, block_shape(shape), 0, stream>>>(p);
+    });
+  });
+  check_launch("layer_norm_backward");
+}
+
+}  // namespace tileformer

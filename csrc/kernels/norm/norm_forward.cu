@@ -1,0 +1,119 @@
+// The statistics take two passes over registers: a first mean, then the moments around it. The
+// one-pass form E[z^2] - E[z]^2 would cancel when the mean is far from zero. A row that is wider
+// than its team is read again for each pass.
+#include "common/dispatch.cuh"
+#include "common/row_teams.cuh"
+#include "kernels/norm/norm.h"
+
+namespace tileformer {
+namespace {
+
+// z is rounded to the stream's type first, so that the backward sees the very values normalised.
+template <class Branch, class Stream, int kRows, bool kHeld>
+__device__ __forceinline__ void load_z(Pack<Stream> (&z)[kRows], const NormForwardParams& p,
+                                       const ThreadPacks<kRows, kHeld>& packs) {
+  packs.load(z, p.stream, p.width);
+  if (p.branch == nullptr) return;
+  Pack<Branch> branch[kRows];
+  packs.load(branch, p.branch, p.width);
+  const PackDropout<kRows> dropout(p.dropout, packs);
+  float bias[kPackSize];
+  packs.load_vector(bias, p.branch_bias);
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    float sum[kPackSize];
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) {
+      sum[i] = z[r][i] + (branch[r][i] + bias[i]) * dropout.factor(r, i);
+    }
+    z[r] = Pack<Stream>(sum);
+  }
+}
+
+template <class Branch, class Stream, bool kHeld>
+__global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
+    layer_norm_forward(const NormForwardParams p) {
+  constexpr int kRows = rows_per_thread(sizeof(Stream));
+  const int chunks = chunk_count<kHeld>(p.width);
+  const float inverse_width = 1.f / p.width;
+  TeamReducer reduce;
+  Pack<Stream> z[kRows];
+
+  float mean[kRows] = {};
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    const ThreadPacks<kRows, kHeld> packs(blockIdx.x, chunk, p.rows, p.width);
+    load_z<Branch>(z, p, packs);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      packs.store(r, z[r], p.z, p.width);
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) mean[r] += z[r][i];
+    }
+  }
+  reduce(mean, Sum{});
+#pragma unroll
+  for (float& value : mean) value *= inverse_width;
+
+  float moments[2 * kRows] = {};  // per row: the sums of d and of d^2, where d = z - mean
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    const ThreadPacks<kRows, kHeld> packs(blockIdx.x, chunk, p.rows, p.width);
+    if (chunks > 1) load_z<Branch>(z, p, packs);
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) {
+      if (!packs.has_column(i)) break;
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        const float distance = z[r][i] - mean[r];
+        moments[2 * r] += distance;
+        moments[2 * r + 1] += distance * distance;
+      }
+    }
+  }
+  reduce(moments, Sum{});
+#pragma unroll
+  for (Pack<Stream>& pack : z) pack.keep_packed();
+
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    const ThreadPacks<kRows, kHeld> packs(blockIdx.x, chunk, p.rows, p.width);
+    if (chunks > 1) load_z<Branch>(z, p, packs);
+    float weight[kPackSize], bias[kPackSize];
+    packs.load_vector(weight, p.weight, 1.f);
+    packs.load_vector(bias, p.bias);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const float remainder = moments[2 * r] * inverse_width;
+      const float variance = moments[2 * r + 1] * inverse_width - remainder * remainder;
+      const float inverse_deviation = rsqrtf((variance < 0.f ? 0.f : variance) + p.eps);
+      if (p.statistics != nullptr && packs.column == 0 && r < packs.rows) {
+        p.statistics[packs.first_row + r] = {mean[r], remainder, inverse_deviation, 0.f};
+      }
+      float y[kPackSize];
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) {
+        y[i] = (z[r][i] - mean[r] - remainder) * inverse_deviation * weight[i] + bias[i];
+      }
+      packs.store(r, Pack<Stream>(y), p.y_as_stream, p.width);
+      packs.store(r, Pack<Branch>(y), p.y_as_branch, p.width);
+    }
+  }
+}
+
+}  // namespace
+
+void launch_norm_forward(const NormForwardParams& p, cudaStream_t stream) {
+  if (p.rows == 0 || p.width == 0) return;
+  const RowTeams shape = RowTeams::across(p.width);
+  const bool held =
+      shape.holds(p.width) && vector_aligned(p.stream, p.branch, p.branch_bias.data, p.weight.data,
+                                             p.bias.data, p.z, p.y_as_stream, p.y_as_branch);
+  with_type_pair(p.branch_dtype, p.stream_dtype, [&](auto branch, auto residual) {
+    with_flag(held, [&](auto is_held) {
+      layer_norm_forward<decltype(branch), decltype(residual), is_held()>
+          <<<grid_size(shape.steps(p.rows, rows_per_thread(sizeof(residual)))), block_shape(shape),
+             0, stream>>>(p);
+    });
+  });
+  check_launch("layer_norm_forward");
+}
+
+}  // namespace tileformer

@@ -1,0 +1,62 @@
+// A block takes 32 columns of one job. Its warps stride over the rows, and then the first warp adds
+// their sums pairwise, which keeps the rounding error of a long sum small.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <algorithm>
+
+#include "common/integer.h"
+#include "common/launch.h"
+#include "kernels/reduce/column_sums.h"
+
+namespace tileformer {
+namespace {
+
+constexpr int kWarps = 16;
+
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    column_sums(const __grid_constant__ ColumnSumParams p) {
+  const ColumnSumJob& job = p.jobs[blockIdx.y];
+  const int64_t first_column = int64_t{blockIdx.x} * kWarpSize;
+  if (first_column >= job.width) return;
+  const int64_t column = first_column + threadIdx.x;
+
+  float sum = 0.f;
+  if (column < job.width) {
+#pragma unroll 8
+    for (int64_t row = threadIdx.y; row < job.rows; row += kWarps) {
+      sum += job.partials[row * job.width + column];
+    }
+  }
+  __shared__ float by_warp[kWarps][kWarpSize];
+  by_warp[threadIdx.y][threadIdx.x] = sum;
+  __syncthreads();
+  if (threadIdx.y > 0 || column >= job.width) return;
+
+  float sums[kWarps];
+#pragma unroll
+  for (int i = 0; i < kWarps; ++i) sums[i] = by_warp[i][threadIdx.x];
+#pragma unroll
+  for (int half = kWarps / 2; half > 0; half /= 2) {
+#pragma unroll
+    for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
+  }
+  switch (job.dtype) {
+    case DType::kFloat32: static_cast<float*>(job.sums)[column] = sums[0]; break;
+    case DType::kBFloat16: static_cast<__nv_bfloat16*>(job.sums)[column] = sums[0]; break;
+    case DType::kFloat16: static_cast<__half*>(job.sums)[column] = sums[0]; break;
+  }
+}
+
+}  // namespace
+
+void launch_column_sums(const ColumnSumParams& p, cudaStream_t stream) {
+  int64_t widest = 0;
+  for (int i = 0; i < p.job_count; ++i) widest = std::max(widest, p.jobs[i].width);
+  if (widest == 0) return;
+  const dim3 grid(grid_size(ceil_div(widest, kWarpSize)), p.job_count);
+  column_sums<<<grid, dim3(kWarpSize, kWarps), 0, stream>>>(p);
+  check_launch("column_sums");
+}
+
+}  // namespace tileformer

@@ -1,0 +1,44 @@
+// What both forms of attention take besides their tensors.
+#pragma once
+
+#include <array>
+
+#include "common/score_mask.h"
+#include "ops/tensors.h"
+
+namespace tileformer {
+
+enum class AttentionKind : uint8_t { kMaterialised, kPortable };
+
+// Each has four axes, and broadcasts to [batch, heads, queries, keys].
+using MaybeMasks = std::array<MaybeTensor, kMaskCount>;
+
+struct AttentionOptions {
+  AttentionKind kind = AttentionKind::kMaterialised;
+  double scale = 1;
+  double dropout = 0;
+  bool causal = false;
+  bool true_keeps = false;  // what True means in a bool mask
+};
+
+// Points into the masks and the seed, which must outlive it.
+struct AttentionSetting {
+  // `score_sizes` is [batch, heads, queries, keys].
+  AttentionSetting(const AttentionOptions& options, const MaybeMasks& masks, const Tensor& seed,
+                   const std::array<int64_t, 4>& score_sizes);
+
+  AttentionKind kind;
+  double scale;
+  Masking masking;
+  Dropout dropout;
+};
+
+// Each is [batch, heads, length, size]; or the gradients of those.
+struct HeadTensors {
+  Tensor query;
+  Tensor key;
+  Tensor value;
+  Tensor out;
+};
+
+}  // namespace tileformer

@@ -1,0 +1,67 @@
+// What the layer's forward and backward both work out from their arguments.
+#pragma once
+
+#include "ops/layer/layer.h"
+
+namespace tileformer::layer {
+
+constexpr std::array kWeights{kInWeight, kOutWeight, kUpWeight, kDownWeight};
+
+constexpr Saved cast_of(Parameter weight) { return static_cast<Saved>(weight / 2); }
+
+// Where each of the two norms finds its tensors.
+struct NormSlots {
+  Parameter weight;
+  Parameter bias;
+  Saved input;
+  Saved statistics;
+  int index;
+};
+
+constexpr NormSlots kNorm1{kNorm1Weight, kNorm1Bias, kNorm1Input, kNorm1Statistics, 0};
+constexpr NormSlots kNorm2{kNorm2Weight, kNorm2Bias, kNorm2Input, kNorm2Statistics, 1};
+
+// How a block's last GEMM joins the residual stream.
+struct BranchEnd {
+  Parameter bias;
+  DropoutSite site;
+};
+
+constexpr BranchEnd kAttentionEnd{kOutBias, DropoutSite::kAttentionOutput};
+constexpr BranchEnd kFeedForwardEnd{kDownBias, DropoutSite::kFeedForwardOutput};
+
+class Call {
+ public:
+  // `tokens` is the input, or the output's gradient. The masks and options must outlive the call.
+  Call(const Tensor& tokens, const MaybeParameters& parameters, const MaybeMasks& masks,
+       const MaybeTensor& seed, const Options& options);
+
+  // Raises unless the parameters fit `input` and each other.
+  void check(const Tensor& input) const;
+
+  const Options& options() const { return options_; }
+  const Tensor& parameter(Parameter index) const { return parameters_.at(index); }
+  const AttentionSetting& attention() const { return attention_; }
+  bool tiled() const { return options_.attention != AttentionKind::kMaterialised; }
+
+  // Of the GEMMs' operands, and of the residual stream.
+  ScalarType branch_dtype() const { return branch_dtype_; }
+  ScalarType stream_dtype() const { return stream_dtype_; }
+
+  Dropout dropout(DropoutSite site) const {
+    return dropout_at(site, options_.dropout.at(static_cast<size_t>(site)), seed_);
+  }
+
+  // Views of packed QKV and of the context, both by token.
+  HeadTensors heads_in_place(const Tensor& qkv, const Tensor& context) const;
+
+ private:
+  const Options& options_;
+  std::array<Tensor, kParameterCount> parameters_;
+  Tensor seed_;
+  AttentionSetting attention_;
+  ScalarType branch_dtype_;
+  ScalarType stream_dtype_;
+};
+
+}  // namespace tileformer::layer

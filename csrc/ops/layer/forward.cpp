@@ -1,0 +1,152 @@
+// Each block ends in a GEMM without its bias. The bias, dropout and the residual sum belong to the
+// kernel that follows: a norm, or at the end of a pre-norm layer an elementwise pass.
+#include "ops/activation.h"
+#include "ops/cast.h"
+#include "ops/layer/call.h"
+#include "ops/linear.h"
+#include "ops/materialised_attention.h"
+#include "ops/norm.h"
+#include "ops/tiled_attention.h"
+#include "ops/transform.h"
+
+namespace tileformer::layer {
+namespace {
+
+class Forward {
+ public:
+  Forward(const Call& call, bool save) : call_(call), save_(save) {}
+
+  Tensor run(const Tensor& input) {
+    const Tensor stream = input.to(call_.stream_dtype());
+    CastBatch casts(call_.branch_dtype());
+    for (const Parameter index : {kInWeight, kInBias, kOutWeight, kUpWeight, kDownWeight}) {
+      operands_.at(index) = casts.add(call_.parameter(index));
+    }
+    const Tensor attention_input = call_.options().norm_first ? Tensor() : casts.add(input);
+    casts.launch();
+    for (const Parameter weight : kWeights) {
+      const Tensor& operand = operands_.at(weight);
+      if (!operand.is_same(call_.parameter(weight))) keep(cast_of(weight), operand);
+    }
+    return call_.options().norm_first ? pre_norm(stream) : post_norm(stream, attention_input);
+  }
+
+  SavedTensors take_saved() { return std::move(saved_); }
+
+ private:
+  Tensor post_norm(const Tensor& stream, const Tensor& attention_input) {
+    NormOutputs middle{.y_as_stream = like(stream)};
+    if (call_.branch_dtype() != call_.stream_dtype()) middle.y_as_branch = as_operand(stream);
+    norm(kNorm1, joined(stream, attention(attention_input), kAttentionEnd), middle);
+
+    const Tensor& operand = middle.y_as_branch.defined() ? middle.y_as_branch : middle.y_as_stream;
+    const NormInputs sum = joined(middle.y_as_stream, feed_forward(operand), kFeedForwardEnd);
+    const NormOutputs last{.y_as_stream = like(stream)};
+    norm(kNorm2, sum, last);
+    return last.y_as_stream;
+  }
+
+  Tensor pre_norm(const Tensor& stream) {
+    const NormOutputs first{.y_as_branch = as_operand(stream)};
+    norm(kNorm1, {.stream = stream}, first);
+    const NormInputs sum = joined(stream, attention(first.y_as_branch), kAttentionEnd);
+    const NormOutputs middle{.z = like(stream), .y_as_branch = as_operand(stream)};
+    norm(kNorm2, sum, middle);
+
+    const Elementwise end{.x = feed_forward(middle.y_as_branch),
+                          .bias = call_.parameter(kFeedForwardEnd.bias),
+                          .dropout = call_.dropout(kFeedForwardEnd.site)};
+    Tensor output = like(stream);
+    apply_elementwise(end, middle.z, output);
+    return output;
+  }
+
+  Tensor attention(const Tensor& input) {
+    keep(kAttentionInput, input);
+    const Tensor context = call_.tiled() ? tiled_context(input) : materialised_context(input);
+    keep(kContext, context);
+    return project(context, operands_[kOutWeight]);
+  }
+
+  Tensor tiled_context(const Tensor& input) {
+    const Tensor qkv = project(input, operands_[kInWeight], operands_[kInBias]);
+    Tensor context = like(input);
+    keep(kQkv, qkv);
+    keep(kSoftmax, tiled_forward(call_.heads_in_place(qkv, context), call_.attention(), save_));
+    return context;
+  }
+
+  Tensor materialised_context(const Tensor& input) {
+    const Options& options = call_.options();
+    const Tensor qkv = to_heads(project(input, operands_[kInWeight]), options.heads, 3,
+                                operands_[kInBias], options.batch_first);
+    const Tensor context = allocate(qkv.sizes().slice(1), qkv.scalar_type());
+    const Probabilities probabilities =
+        materialised_forward({qkv[0], qkv[1], qkv[2], context}, call_.attention(), save_);
+    keep(kQkv, qkv);
+    keep(kSoftmax, probabilities.probs);
+    keep(kDroppedProbs, probabilities.dropped);
+    return to_tokens(context.unsqueeze(0), options.batch_first);
+  }
+
+  Tensor feed_forward(const Tensor& input) {
+    const Elementwise step{project(input, operands_[kUpWeight]), call_.parameter(kUpBias),
+                           call_.options().activation, call_.dropout(DropoutSite::kActivation)};
+    const bool in_place = !save_ || step.activation == Activation::kRelu;
+    const Tensor hidden = in_place ? step.x : like(step.x);
+    apply_elementwise(step, {}, hidden);
+    keep(kFeedForwardInput, input);
+    if (!in_place) keep(kPreActivation, step.x);
+    keep(kHidden, hidden);
+    return project(hidden, operands_[kDownWeight]);
+  }
+
+  NormInputs joined(const Tensor& stream, const Tensor& branch, BranchEnd end) const {
+    return {stream, branch, call_.parameter(end.bias), call_.dropout(end.site)};
+  }
+
+  void norm(const NormSlots& slots, NormInputs inputs, NormOutputs outputs) {
+    inputs.weight = call_.parameter(slots.weight);
+    inputs.bias = call_.parameter(slots.bias);
+    inputs.eps = call_.options().eps.at(slots.index);
+    if (save_) {
+      if (inputs.branch.defined() && !outputs.z.defined()) outputs.z = like(inputs.stream);
+      outputs.statistics = allocate_norm_statistics(inputs.stream);
+      keep(slots.input, inputs.branch.defined() ? outputs.z : inputs.stream);
+      keep(slots.statistics, outputs.statistics);
+    }
+    normalise(inputs, outputs);
+  }
+
+  void keep(Saved slot, const Tensor& tensor) {
+    if (save_) saved_.at(slot) = tensor;
+  }
+
+  static Tensor like(const Tensor& tensor) {
+    return allocate(tensor.sizes(), tensor.scalar_type());
+  }
+
+  Tensor as_operand(const Tensor& stream) const {
+    return allocate(stream.sizes(), call_.branch_dtype());
+  }
+
+  const Call& call_;
+  bool save_;
+  std::array<Tensor, kParameterCount> operands_;  // in the branch's dtype
+  SavedTensors saved_;
+};
+
+}  // namespace
+
+std::tuple<Tensor, SavedTensors> forward(const Tensor& input, const MaybeParameters& parameters,
+                                         const MaybeMasks& masks, const MaybeTensor& seed,
+                                         const Options& options, bool save) {
+  const OpScope scope(input);
+  const Call call(input, parameters, masks, seed, options);
+  call.check(input);
+  Forward pass(call, save);
+  Tensor output = pass.run(dense(input));
+  return {std::move(output), pass.take_saved()};
+}
+
+}  // namespace tileformer::layer

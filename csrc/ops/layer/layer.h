@@ -1,0 +1,80 @@
+// The whole encoder layer as one op.
+#pragma once
+
+#include <array>
+#include <tuple>
+
+#include "common/activation.h"
+#include "ops/attention_setting.h"
+
+namespace tileformer::layer {
+
+// In the order of the module's parameters. Any bias and any norm weight may be absent.
+enum Parameter : uint8_t {
+  kInWeight,
+  kInBias,
+  kOutWeight,
+  kOutBias,
+  kUpWeight,
+  kUpBias,
+  kDownWeight,
+  kDownBias,
+  kNorm1Weight,
+  kNorm1Bias,
+  kNorm2Weight,
+  kNorm2Bias,
+  kParameterCount
+};
+
+// The tensors that can take a gradient: the parameters, and then these.
+enum Differentiable : uint8_t { kInput = kParameterCount, kMasks, kDifferentiableCount };
+
+// What the forward keeps for the backward.
+enum Saved : uint8_t {
+  kCastInWeight,  // these four are absent where the GEMM took the parameter itself
+  kCastOutWeight,
+  kCastUpWeight,
+  kCastDownWeight,
+  kAttentionInput,
+  kQkv,  // by token for tiled attention, by head for materialised
+  kContext,
+  kSoftmax,  // statistics for tiled attention, probabilities for materialised
+  kDroppedProbs,
+  kFeedForwardInput,
+  kPreActivation,  // without its bias; absent for ReLU, whose output shows its gate
+  kHidden,
+  kNorm1Input,
+  kNorm1Statistics,
+  kNorm2Input,
+  kNorm2Statistics,
+  kSavedCount
+};
+
+struct Options {
+  int64_t heads = 1;
+  bool batch_first = false;
+  bool norm_first = false;
+  bool causal = false;
+  Activation activation = Activation::kRelu;
+  AttentionKind attention = AttentionKind::kMaterialised;
+  std::array<double, 2> eps{};
+  std::array<double, 4> dropout{};  // by DropoutSite
+  std::optional<ScalarType> autocast_dtype;
+};
+
+using MaybeParameters = std::array<MaybeTensor, kParameterCount>;
+using SavedTensors = std::array<Tensor, kSavedCount>;
+using Wanted = std::array<bool, kDifferentiableCount>;
+using Gradients = std::array<Tensor, kDifferentiableCount>;
+
+// `input` has three axes. Nothing is saved unless `save`.
+std::tuple<Tensor, SavedTensors> forward(const Tensor& input, const MaybeParameters& parameters,
+                                         const MaybeMasks& masks, const MaybeTensor& seed,
+                                         const Options& options, bool save);
+
+// The masks' gradient is [batch, heads, queries, keys].
+Gradients backward(const Tensor& grad_output, const MaybeParameters& parameters,
+                   const MaybeMasks& masks, const MaybeTensor& seed, const Options& options,
+                   const std::array<MaybeTensor, kSavedCount>& saved, const Wanted& wanted);
+
+}  // namespace tileformer::layer

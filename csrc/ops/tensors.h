@@ -1,0 +1,64 @@
+// From ATen tensors to what the kernels take. Inside the ops, an undefined tensor is an absent one.
+#pragma once
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/Tensor.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include <optional>
+
+#include "common/dropout.h"
+#include "common/dtype.h"
+
+namespace tileformer {
+
+using at::ScalarType;
+using at::Tensor;
+using MaybeTensor = std::optional<Tensor>;  // an argument that Python may give as None
+
+// Opens every op: makes the input's device current, and keeps autograd out of the op's own tensors.
+class OpScope {
+ public:
+  explicit OpScope(const Tensor& input);
+
+ private:
+  c10::cuda::CUDAGuard device_;
+  at::AutoDispatchBelowADInplaceOrView below_autograd_;
+};
+
+cudaStream_t current_stream();
+
+DType kernel_dtype(ScalarType dtype);
+inline DType dtype_of(const Tensor& tensor) { return kernel_dtype(tensor.scalar_type()); }
+
+// On the current device.
+Tensor allocate(at::IntArrayRef sizes, ScalarType dtype);
+
+// Shaped like `like`, but for the last axis.
+Tensor allocate_rows(const Tensor& like, int64_t width, ScalarType dtype);
+
+// Contiguous and 16-byte aligned, by a copy if need be. So the choice of kernel, and with it the
+// rounding, never depends on how an argument happens to lie in memory.
+Tensor dense(const Tensor& tensor);
+inline Tensor dense(const MaybeTensor& tensor) { return tensor ? dense(*tensor) : Tensor(); }
+
+inline void* address(const Tensor& tensor) {
+  return tensor.defined() ? tensor.data_ptr() : nullptr;
+}
+
+inline AnyVector any_vector(const Tensor& vector) {
+  return vector.defined() ? AnyVector{vector.data_ptr(), dtype_of(vector)} : AnyVector{};
+}
+
+// The product of all sizes but the last.
+int64_t row_count(const Tensor& tensor);
+
+// These pass an absent tensor.
+void check_device(const Tensor& tensor, const char* name);
+void check_shape(const Tensor& tensor, const char* name, at::IntArrayRef sizes);
+void check_dtype(const Tensor& tensor, const char* name, ScalarType dtype);
+
+// `seed` is one int64 on the device; a rate of 0 needs none.
+Dropout dropout_at(DropoutSite site, double rate, const Tensor& seed);
+
+}  // namespace tileformer

@@ -1,0 +1,144 @@
+#include "ops/tiled_attention.h"
+
+#include <limits>
+
+#include "kernels/attention/attention.h"
+
+namespace tileformer {
+namespace {
+
+// Leaves room for the kernels to count a tile past the end.
+constexpr int64_t kLargestExtent = std::numeric_limits<int>::max() / 2;
+
+int extent(int64_t size) {
+  TORCH_CHECK(size <= kLargestExtent, "tileformer: attention got an axis of ", size,
+              " elements, but takes at most ", kLargestExtent);
+  return static_cast<int>(size);
+}
+
+// A tensor as the kernels can address it: itself if its rows are whole 16-byte vectors, otherwise
+// a stand-in whose rows are padded with zeros.
+class Staged {
+ public:
+  static Staged input(const Tensor& tensor) {
+    Staged staged(tensor);
+    if (staged.has_stand_in()) staged.storage_.zero_().narrow(3, 0, tensor.size(3)).copy_(tensor);
+    return staged;
+  }
+
+  static Staged output(const Tensor& tensor) { return Staged(tensor); }
+
+  void write_back() const {
+    if (has_stand_in()) tensor_.copy_(storage_.narrow(3, 0, tensor_.size(3)));
+  }
+
+  HeadTensor view() const {
+    return {address(storage_), storage_.stride(0), storage_.stride(1), storage_.stride(2)};
+  }
+
+ private:
+  explicit Staged(const Tensor& tensor) : tensor_(tensor), storage_(tensor) {
+    const int64_t steps = tensor.size(3) | tensor.stride(0) | tensor.stride(1) | tensor.stride(2);
+    if (steps % kTiledHeadMultiple == 0 && tensor.stride(3) == 1 && !tensor.is_neg() &&
+        vector_aligned(address(tensor))) {
+      return;
+    }
+    storage_ =
+        allocate_rows(tensor, round_up(tensor.size(3), kTiledHeadMultiple), tensor.scalar_type());
+  }
+
+  bool has_stand_in() const { return !storage_.is_same(tensor_); }
+
+  Tensor tensor_;
+  Tensor storage_;
+};
+
+// The forward's parameters, with the tensors that they point into.
+class Problem {
+ public:
+  Problem(const HeadTensors& tensors, Staged out, const AttentionSetting& setting,
+          const Tensor& statistics)
+      : query_(Staged::input(tensors.query)),
+        key_(Staged::input(tensors.key)),
+        value_(Staged::input(tensors.value)),
+        out_(std::move(out)),
+        params_{.dtype = dtype_of(tensors.query),
+                .batch = extent(tensors.query.size(0)),
+                .heads = extent(tensors.query.size(1)),
+                .heads_per_key_head = group_size(tensors),
+                .head_size = extent(round_up(tensors.query.size(3), kTiledHeadMultiple)),
+                .value_size = extent(round_up(tensors.value.size(3), kTiledHeadMultiple)),
+                .queries = {extent(tensors.query.size(2))},
+                .keys = {extent(tensors.key.size(2))},
+                .query = query_.view(),
+                .key = key_.view(),
+                .value = value_.view(),
+                .out = out_.view(),
+                .scale = static_cast<float>(setting.scale),
+                .masking = setting.masking,
+                .dropout = setting.dropout,
+                .statistics = static_cast<SoftmaxStatistics*>(address(statistics))} {
+    summarise_masks();
+  }
+
+  const AttentionParams& params() const { return params_; }
+  const Staged& out() const { return out_; }
+
+ private:
+  static int group_size(const HeadTensors& tensors) {
+    return tensors.query.size(1) == 0 ? 1 : extent(tensors.query.size(1) / tensors.key.size(1));
+  }
+
+  void summarise_masks() {
+    for (int m = 0; m < kMaskCount; ++m) {
+      if (params_.masking.masks[m].data == nullptr) continue;
+      MaskSummary& summary = params_.summaries[m] = mask_summary_shape(params_, m);
+      cells_.at(m) = allocate(
+          {summary.batch, summary.heads, summary.query_cells, summary.key_cells}, at::kByte);
+      summary.cells = static_cast<uint8_t*>(address(cells_.at(m)));
+    }
+    launch_mask_summaries(params_, current_stream());
+  }
+
+  Staged query_;
+  Staged key_;
+  Staged value_;
+  Staged out_;
+  AttentionParams params_;
+  std::array<Tensor, kMaskCount> cells_;
+};
+
+template <class PerQuery>
+Tensor allocate_per_query(const Tensor& query) {
+  return allocate_rows(query, sizeof(PerQuery) / sizeof(float), at::kFloat);
+}
+
+}  // namespace
+
+Tensor tiled_forward(const HeadTensors& tensors, const AttentionSetting& setting, bool save) {
+  Tensor statistics = save ? allocate_per_query<SoftmaxStatistics>(tensors.query) : Tensor();
+  const Problem problem(tensors, Staged::output(tensors.out), setting, statistics);
+  portable::launch_forward(problem.params(), current_stream());
+  problem.out().write_back();
+  return statistics;
+}
+
+void tiled_backward(const HeadTensors& tensors, const Tensor& statistics,
+                    const AttentionSetting& setting, const HeadTensors& gradients) {
+  const Problem problem(tensors, Staged::input(tensors.out), setting, statistics);
+  const Staged grad_out = Staged::input(gradients.out);
+  const Staged grad_query = Staged::output(gradients.query);
+  const Staged grad_key = Staged::output(gradients.key);
+  const Staged grad_value = Staged::output(gradients.value);
+  const Tensor query_terms = allocate_per_query<QueryTerms>(tensors.query);
+  const AttentionBackwardParams params{
+      problem.params(), grad_out.view(),   grad_query.view(),
+      grad_key.view(),  grad_value.view(), static_cast<QueryTerms*>(address(query_terms))};
+  portable::launch_query_gradient(params, current_stream());
+  portable::launch_key_gradient(params, current_stream());
+  grad_query.write_back();
+  grad_key.write_back();
+  grad_value.write_back();
+}
+
+}  // namespace tileformer
