@@ -1,0 +1,30 @@
+"""A drop-in `nn.TransformerEncoderLayer` on its own CUDA kernels."""
+
+from . import _build
+
+_build.check_torch_version()  # before anything loads the extension
+
+from . import functional  # noqa: E402
+from ._attention import MultiheadAttention  # noqa: E402
+from ._controls import strict, use_attention  # noqa: E402
+from ._convert import convert  # noqa: E402
+from ._encoder import TransformerEncoder  # noqa: E402
+from ._explain import explain  # noqa: E402
+from ._layer import TransformerEncoderLayer  # noqa: E402
+from ._norm import LayerNorm  # noqa: E402
+
+__all__ = [
+    "LayerNorm",
+    "MultiheadAttention",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
+    "convert",
+    "explain",
+    "functional",
+    "strict",
+    "use_attention",
+]
+
+# Pickles name a class by its module, and must not depend on how the package is split into files.
+for _module_class in (LayerNorm, MultiheadAttention, TransformerEncoder, TransformerEncoderLayer):
+    _module_class.__module__ = __name__

@@ -5,7 +5,7 @@
 
 namespace tileformer::layer {
 
-constexpr std::array kWeights{kInWeight, kOutWeight, kUpWeight, kDownWeight};
+inline constexpr std::array kWeights{kInWeight, kOutWeight, kUpWeight, kDownWeight};
 
 constexpr Saved cast_of(Parameter weight) { return static_cast<Saved>(weight / 2); }
 

@@ -1,0 +1,136 @@
+from collections.abc import Sequence
+from enum import Enum
+
+from torch import Tensor, dtype
+
+_Maybe = Tensor | None
+_Maybes = Sequence[Tensor | None]
+
+LARGEST_TILED_HEAD: int
+
+class Activation(Enum):
+    identity = 0
+    relu = 1
+    gelu = 2
+    gelu_tanh = 3
+    silu = 4
+
+class AttentionKind(Enum):
+    materialised = 0
+    portable = 1
+
+class DropoutSite(Enum):
+    attention = 0
+    attention_output = 1
+    activation = 2
+    feed_forward_output = 3
+
+class AttentionOptions:
+    def __init__(
+        self, kind: AttentionKind, scale: float, dropout: float, causal: bool, true_keeps: bool, /
+    ) -> None: ...
+
+class LayerOptions:
+    def __init__(
+        self,
+        heads: int,
+        batch_first: bool,
+        norm_first: bool,
+        causal: bool,
+        activation: Activation,
+        attention: AttentionKind,
+        eps: Sequence[float],
+        dropout: Sequence[float],
+        autocast_dtype: dtype | None,
+        /,
+    ) -> None: ...
+
+def activation_forward(
+    x: Tensor, bias: _Maybe, activation: Activation, site: DropoutSite, rate: float, seed: _Maybe, /
+) -> Tensor: ...
+def activation_backward(
+    grad_y: Tensor,
+    x: Tensor,
+    bias: _Maybe,
+    activation: Activation,
+    site: DropoutSite,
+    rate: float,
+    seed: _Maybe,
+    /,
+) -> tuple[Tensor, _Maybe]: ...
+def attention_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: _Maybes,
+    seed: _Maybe,
+    options: AttentionOptions,
+    save: bool,
+    /,
+) -> tuple[Tensor, _Maybe, _Maybe]: ...
+def attention_backward(
+    grad_out: Tensor,
+    grad_weights: _Maybe,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: _Maybes,
+    seed: _Maybe,
+    options: AttentionOptions,
+    results: _Maybes,
+    /,
+) -> tuple[Tensor, Tensor, Tensor, _Maybe]: ...
+def batched_product(
+    a: Tensor, transpose_a: bool, b: Tensor, transpose_b: bool, alpha: float, /
+) -> Tensor: ...
+def layer_forward(
+    input: Tensor,
+    parameters: _Maybes,
+    masks: _Maybes,
+    seed: _Maybe,
+    options: LayerOptions,
+    save: bool,
+    /,
+) -> tuple[Tensor, list[_Maybe]]: ...
+def layer_backward(
+    grad_output: Tensor,
+    parameters: _Maybes,
+    masks: _Maybes,
+    seed: _Maybe,
+    options: LayerOptions,
+    saved: _Maybes,
+    wanted: Sequence[bool],
+    /,
+) -> list[_Maybe]: ...
+def layer_norm_forward(
+    input: Tensor, weight: _Maybe, bias: _Maybe, eps: float, save: bool, /
+) -> tuple[Tensor, _Maybe]: ...
+def layer_norm_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    statistics: Tensor,
+    weight: _Maybe,
+    wants_input: bool,
+    weight_dtype: dtype | None,
+    bias_dtype: dtype | None,
+    /,
+) -> tuple[_Maybe, _Maybe, _Maybe]: ...
+def linear_forward(
+    input: Tensor, weight: Tensor, bias: _Maybe, autocast_dtype: dtype | None, /
+) -> tuple[Tensor, Tensor, Tensor]: ...
+def linear_backward(
+    grad_output: Tensor,
+    input: _Maybe,
+    weight: _Maybe,
+    input_dtype: dtype | None,
+    weight_dtype: dtype | None,
+    bias_dtype: dtype | None,
+    /,
+) -> tuple[_Maybe, _Maybe, _Maybe]: ...
+def softmax_forward(input: Tensor, /) -> Tensor: ...
+def softmax_backward(grad_output: Tensor, output: Tensor, /) -> Tensor: ...
+def to_heads(
+    by_token: Tensor, heads: int, parts: int, bias: _Maybe, batch_first: bool, /
+) -> Tensor: ...
+def to_tokens(by_head: Tensor, batch_first: bool, /) -> Tensor: ...
+def token_sums(by_token: Tensor, /) -> Tensor: ...

@@ -1,0 +1,87 @@
+"""Attention, tiled or materialised."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._masks import Masks
+from .support import (
+    draw_seed,
+    mask_gradient,
+    masks_to_save,
+    needs_gradient,
+    refuse_double_backward,
+)
+
+KINDS = dict(_C.AttentionKind.__members__)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, options: _C.AttentionOptions, tiled: bool, seed: Tensor | None, *tensors: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        query, key, value, *masks = tensors
+        out, softmax, dropped = _C.attention_forward(query, key, value, masks, seed, options, True)
+        ctx.save_for_backward(seed, *tensors, out if tiled else None, softmax, dropped)
+        ctx.options = options
+        ctx.set_materialize_grads(False)
+        return out, None if tiled else _weights(softmax, dropped)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        seed, query, key, value, padding, general, *results = ctx.saved_tensors
+        grad_out, grad_weights = grads
+        if grad_out is None:
+            grad_out = query.new_zeros(*query.shape[:3], value.size(3))
+        *gradients, grad_scores = _C.attention_backward(
+            grad_out,
+            grad_weights,
+            query,
+            key,
+            value,
+            (padding, general),
+            seed,
+            ctx.options,
+            results,
+        )
+        grad_padding = mask_gradient(grad_scores, padding, ctx.needs_input_grad[-2])
+        grad_general = mask_gradient(grad_scores, general, ctx.needs_input_grad[-1])
+        return None, None, None, *gradients, grad_padding, grad_general
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: Masks,
+    *,
+    kind: str,
+    dropout: float,
+    scale: float | None = None,
+    true_keeps: bool = False,
+    need_weights: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """On [batch, heads, length, size] tensors. Returns the context, and the weights if needed."""
+    if scale is None:
+        scale = max(query.size(3), 1) ** -0.5
+    options = _C.AttentionOptions(KINDS[kind], scale, dropout, masks.causal, true_keeps)
+    seed = draw_seed(query.device) if dropout else None
+    if needs_gradient((query, key, value, masks.padding, masks.general)):
+        tiled = kind != "materialised"
+        out, weights = _Attention.apply(
+            options, tiled, seed, query, key, value, *masks_to_save(masks)
+        )
+    else:
+        out, probs, dropped = _C.attention_forward(
+            query, key, value, masks[:2], seed, options, False
+        )
+        weights = _weights(probs, dropped)
+    return out, weights if need_weights else None
+
+
+def _weights(probs: Tensor | None, dropped: Tensor | None) -> Tensor | None:
+    return probs if dropped is None else dropped

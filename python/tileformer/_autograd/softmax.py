@@ -1,0 +1,33 @@
+"""Softmax."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._paths import autocast_dtype
+from .support import refuse_double_backward
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor) -> Tensor:
+        output = _C.softmax_forward(input)
+        ctx.save_for_backward(output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        refuse_double_backward()
+        return _C.softmax_backward(grads[0], ctx.saved_tensors[0])
+
+
+def softmax(input: Tensor, dim: int, *, follow_autocast: bool) -> Tensor:
+    if follow_autocast and autocast_dtype() is not None:
+        input = input.float()
+    if input.dim() == 0:
+        return softmax(input[None], dim, follow_autocast=False)[0]
+    if dim in (-1, input.dim() - 1):
+        return _Softmax.apply(input)
+    return _Softmax.apply(input.movedim(dim, -1)).movedim(-1, dim).contiguous()

@@ -1,0 +1,65 @@
+"""What the autograd functions share."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._masks import Masks
+from .._paths import KERNEL_DTYPES, autocast_dtype
+
+
+def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def refuse_double_backward() -> None:
+    """Opens every backward. `once_differentiable` would let a detached gradient through."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "tileformer's kernels do not support create_graph=True (double backward). Run the "
+            "forward under torch.nn.attention.sdpa_kernel(SDPBackend.MATH), which selects stock "
+            "PyTorch's operators."
+        )
+
+
+def wanted_dtypes(ctx: Any, *tensors: Tensor | None) -> list[torch.dtype | None]:
+    """For a function's leading arguments: the dtype of each gradient that is needed."""
+    pairs = zip(tensors, ctx.needs_input_grad, strict=False)
+    return [tensor.dtype if tensor is not None and needed else None for tensor, needed in pairs]
+
+
+def cast_for_autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+    dtype = autocast_dtype()
+    if dtype is None:
+        return tensors
+    return tuple(t.to(dtype) if t.dtype in KERNEL_DTYPES else t for t in tensors)
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """From the device's generator, so that checkpointing and CUDA graphs treat it like any draw."""
+    return torch.randint(-(2**63), 2**63 - 1, (1,), device=device)
+
+
+def masks_to_save(masks: Masks) -> tuple[Tensor | None, Tensor | None]:
+    """Copies the masks that stock copies, which users may therefore overwrite before backward."""
+    padding, general = masks.padding, masks.general
+    if general is not None and (general.dtype is torch.bool or general.is_inference()):
+        general = _copy_unexpanded(general)
+    return None if padding is None else padding.clone(), general
+
+
+def _copy_unexpanded(mask: Tensor) -> Tensor:
+    return mask[tuple(slice(None if stride else 1) for stride in mask.stride())].clone()
+
+
+def mask_gradient(grad_scores: Tensor | None, mask: Tensor | None, needed: bool) -> Tensor | None:
+    if not needed or grad_scores is None or mask is None:
+        return None
+    shared = [axis for axis in range(4) if mask.size(axis) != grad_scores.size(axis)]
+    return grad_scores.sum(shared, keepdim=True, dtype=mask.dtype) if shared else grad_scores

@@ -1,0 +1,149 @@
+"""Whether a layer's children are plain enough for the fused op to stand in for calling them."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules import module as module_globals
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+from . import _C
+from ._attention import MultiheadAttention
+from ._norm import LayerNorm
+from ._paths import unusual_tensor
+
+
+def _forwards(*classes: type[nn.Module]) -> dict[type, Any]:
+    """Each class with its `forward` as of now, so that a later patch of the class shows."""
+    return {cls: cls.forward for cls in classes}
+
+
+_LINEARS = _forwards(nn.Linear, NonDynamicallyQuantizableLinear)
+_NORMS = _forwards(LayerNorm, nn.LayerNorm)
+_DROPOUTS = _forwards(nn.Dropout)
+_CHILDREN = {
+    "self_attn": _forwards(MultiheadAttention, nn.MultiheadAttention),
+    "linear1": _LINEARS,
+    "linear2": _LINEARS,
+    "norm1": _NORMS,
+    "norm2": _NORMS,
+    "dropout": _DROPOUTS,
+    "dropout1": _DROPOUTS,
+    "dropout2": _DROPOUTS,
+}
+_BLOCKS = {name: getattr(nn.TransformerEncoderLayer, name) for name in ("_sa_block", "_ff_block")}
+_ACTIVATION_MODULES = _forwards(nn.ReLU, nn.GELU, nn.SiLU)
+_ACTIVATION_FUNCTIONS: tuple[tuple[Any, _C.Activation], ...] = (
+    (F.gelu, _C.Activation.gelu),
+    (F.relu, _C.Activation.relu),
+    (F.silu, _C.Activation.silu),
+    (torch.relu, _C.Activation.relu),
+)
+_GELU_FORMS = {"none": _C.Activation.gelu, "tanh": _C.Activation.gelu_tanh}
+
+
+class Parts(NamedTuple):
+    """A fusable layer, as read for one call."""
+
+    attention: nn.MultiheadAttention
+    activation: _C.Activation
+    parameters: tuple[Tensor | None, ...]  # in the order of layer::Parameter
+    eps: tuple[float, float]
+    dropout: tuple[float, float, float, float]  # by DropoutSite
+
+
+def read_parts(layer: nn.TransformerEncoderLayer) -> Parts | str:
+    """The layer's parts, or the reason why its children must be called."""
+    # nn.Module's attribute lookup is slow enough to show on a small layer, so this reads its dicts.
+    children: dict[str, Any] = layer._modules
+    reason = _why_called(layer, children)
+    if reason is not None:
+        return reason
+    activation = _recognise(children.get("activation") or layer.activation)
+    if activation is None:
+        return "the activation is hooked or not recognised"
+
+    attention, norm1, norm2 = children["self_attn"], children["norm1"], children["norm2"]
+    parameters = [_read(attention, "in_proj_weight"), _read(attention, "in_proj_bias")]
+    linears = attention._modules["out_proj"], children["linear1"], children["linear2"]
+    for child in (*linears, norm1, norm2):
+        parameters += _read(child, "weight"), _read(child, "bias")
+    return unusual_tensor(parameters) or Parts(
+        attention,
+        activation,
+        tuple(parameters),
+        (norm1.eps, norm2.eps),
+        (
+            attention.dropout if attention.training else 0.0,
+            _rate(children["dropout1"]),
+            _rate(children["dropout"]),
+            _rate(children["dropout2"]),
+        ),
+    )
+
+
+def _why_called(layer: nn.Module, children: dict[str, Any]) -> str | None:
+    if (
+        module_globals._global_forward_hooks
+        or module_globals._global_forward_pre_hooks
+        or module_globals._global_backward_hooks
+        or module_globals._global_backward_pre_hooks
+    ):
+        return "a global module hook is registered"
+    for name, block in _BLOCKS.items():
+        if name in layer.__dict__ or getattr(type(layer), name) is not block:
+            return f"{name} is overridden"
+    for name, plain_classes in _CHILDREN.items():
+        change = _change(children.get(name), plain_classes)
+        if change is not None:
+            return f"{name} {change}"
+
+    attention = children["self_attn"]
+    if type(attention._modules.get("out_proj")) not in _LINEARS:
+        return "self_attn.out_proj is replaced or parametrized"
+    has_extra_keys = attention.add_zero_attn or _read(attention, "bias_k") is not None
+    if has_extra_keys or not attention._qkv_same_embed_dim:
+        return "self_attn has kdim, vdim, add_bias_kv or add_zero_attn"
+    for name in ("norm1", "norm2"):
+        if tuple(children[name].normalized_shape) != (attention.embed_dim,):
+            return f"{name} does not normalise over the width"
+    return None
+
+
+def _change(child: Any, plain_classes: dict[type, Any]) -> str | None:
+    """How calling `child` could differ from what its plain class does."""
+    cls = type(child)
+    if cls not in plain_classes:
+        return f"is a {cls.__name__}"
+    state = child.__dict__
+    if (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+    ):
+        return "has a hook"
+    if "forward" in state or cls.forward is not plain_classes[cls]:
+        return "has a patched forward"
+    return None
+
+
+def _recognise(activation: Any) -> _C.Activation | None:
+    for function, kind in _ACTIVATION_FUNCTIONS:
+        if activation is function:
+            return kind
+    if _change(activation, _ACTIVATION_MODULES) is not None:
+        return None
+    if isinstance(activation, nn.GELU):
+        return _GELU_FORMS.get(activation.approximate)
+    return _C.Activation.relu if isinstance(activation, nn.ReLU) else _C.Activation.silu
+
+
+def _read(module: nn.Module, name: str) -> Tensor | None:
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
+def _rate(dropout: nn.Dropout) -> float:
+    return dropout.p if dropout.training else 0.0

@@ -1,0 +1,106 @@
+"""The modules' masks: checking them, and giving them the four axes of the scores."""
+
+import warnings
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._paths import autocast_dtype
+
+
+class MaskNames(NamedTuple):
+    """What the caller's arguments are called, for error messages."""
+
+    padding: str
+    general: str
+
+
+class ScoreShape(NamedTuple):
+    batch: int | None  # None for unbatched input
+    heads: int
+    queries: int
+    keys: int
+
+
+class Masks(NamedTuple):
+    """Each broadcasts to [batch, heads, queries, keys]. In a bool mask, True hides."""
+
+    padding: Tensor | None
+    general: Tensor | None
+    causal: bool
+
+    def with_extra_keys(self, count: int) -> "Masks":
+        padding, general = (None if m is None else F.pad(m, (0, count)) for m in self[:2])
+        return Masks(padding, general, self.causal)
+
+
+def check_dtypes(
+    input: Tensor, padding: Tensor | None, general: Tensor | None, names: MaskNames
+) -> None:
+    for mask, name in ((padding, names.padding), (general, names.general)):
+        if mask is None or mask.dtype in (torch.bool, torch.float32, input.dtype):
+            continue
+        if not mask.is_floating_point():
+            raise AssertionError(
+                f"only bool and floating types of {name} are supported, but it is {mask.dtype}"
+            )
+        if mask.dtype is torch.float64 or autocast_dtype(input.device.type) is None:
+            raise RuntimeError(
+                f"{name} is {mask.dtype}, but must be bool, float32 or the input's {input.dtype}"
+            )
+    if padding is None or general is None:
+        return
+    if (padding.dtype is torch.bool) != (general.dtype is torch.bool):
+        warnings.warn(
+            f"Support for mismatched {names.padding} and {names.general} is deprecated. "
+            "Use same type for both instead.",
+            stacklevel=3,
+        )
+
+
+def arrange(
+    shape: ScoreShape,
+    padding: Tensor | None,
+    general: Tensor | None,
+    names: MaskNames,
+    *,
+    is_causal: bool,
+    need_weights: bool = False,
+) -> Masks:
+    """Checks the shapes, and settles `is_causal` beside a mask as stock does."""
+    batch = 1 if shape.batch is None else shape.batch
+    if padding is not None:
+        expected = (shape.keys,) if shape.batch is None else (batch, shape.keys)
+        if padding.shape != expected:
+            raise AssertionError(
+                f"{names.padding} has shape {tuple(padding.shape)}, but must have {expected}"
+            )
+        padding = padding.view(batch, 1, 1, shape.keys)
+    if general is None:
+        return Masks(padding, None, is_causal)
+
+    shared = (shape.queries, shape.keys)
+    per_head = (batch * shape.heads, *shared)
+    if general.shape != (shared if general.dim() == 2 else per_head):
+        wrong_size_only = general.dim() == 2 or (general.dim() == 3 and shape.batch is not None)
+        raise (RuntimeError if wrong_size_only else AssertionError)(
+            f"{names.general} has shape {tuple(general.shape)}, "
+            f"but must have {shared} or {per_head}"
+        )
+    if is_causal and padding is None and not need_weights and not general.requires_grad:
+        return Masks(None, None, True)
+    leading = (1, 1) if general.dim() == 2 else (batch, shape.heads)
+    return Masks(padding, general.view(*leading, *shared), False)
+
+
+def additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """A bool mask as 0 and -inf, the form in which stock hands masks to children."""
+    if mask is None or mask.dtype is not torch.bool:
+        return mask
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, float("-inf"))
+
+
+def causal_mask(queries: int, keys: int, like: Tensor) -> Tensor:
+    return torch.full((queries, keys), float("-inf"), dtype=like.dtype, device=like.device).triu(1)

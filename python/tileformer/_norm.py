@@ -1,0 +1,25 @@
+"""`nn.LayerNorm` on the kernels."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ._autograd.norm import layer_norm
+from ._nested import run_padded
+from ._paths import choose
+
+
+class LayerNorm(nn.LayerNorm):
+    """`torch.nn.LayerNorm`, with the same arguments and `state_dict`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        is_nested_tokens = input.is_nested and input.layout is torch.strided and input.dim() == 3
+        if is_nested_tokens and len(self.normalized_shape) == 1:
+            return run_padded(input, lambda padded, _: self._normalise(padded))
+        return self._normalise(input)
+
+    def _normalise(self, input: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        on_stock = choose(input, (weight, bias), module=self).path == "stock"
+        normalise = F.layer_norm if on_stock else layer_norm
+        return normalise(input, self.normalized_shape, weight, bias, self.eps)

@@ -1,0 +1,147 @@
+"""The choice between the kernels and stock PyTorch, and between the kinds of attention."""
+
+import warnings
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from . import _C, _build
+from ._controls import settings
+
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_PLAIN_TENSORS = (Tensor, nn.Parameter)
+_warned: set[str] = set()
+
+
+class Choice(NamedTuple):
+    path: str  # a layer's is "fused", "composed" or "stock"; anything else's "kernels" or "stock"
+    reason: str
+    attention: str = ""  # the kind, where this call runs attention on the kernels itself
+
+
+class AttentionCall(NamedTuple):
+    """What the kind of attention depends on, besides the dtype."""
+
+    head_size: int
+    masks: Iterable[Tensor | None]
+    need_weights: bool = False
+
+
+def choose(
+    input: Tensor,
+    others: Iterable[Tensor | None] = (),
+    *,
+    module: nn.Module | None = None,
+    attention: AttentionCall | None = None,
+    unfused_because: str | None = None,
+    path: str = "kernels",
+) -> Choice:
+    """Decides every call: `path` if nothing is in the way. Enforces `strict`, and feeds `explain`.
+
+    `others` are the call's remaining tensors. `unfused_because` is what keeps a layer from fusing.
+    """
+    obstacle = _obstacle(input, others)
+    if obstacle is not None:
+        reason, unasked = obstacle
+        _depart(f"using stock PyTorch, because {reason}", warn=unasked)
+        choice = Choice("stock", reason)
+    elif unfused_because is not None:
+        choice = Choice("composed", unfused_because)
+    elif attention is None:
+        choice = Choice(path, "the kernels serve this call")
+    else:
+        kind, reason = attention_kind(autocast_dtype() or input.dtype, attention)
+        choice = Choice(path, reason, kind)
+    if settings.observer is not None and module is not None:
+        settings.observer(module, choice)
+    return choice
+
+
+def autocast_dtype(device_type: str = "cuda") -> torch.dtype | None:
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None
+
+
+def unusual_tensor(tensors: Iterable[Tensor | None]) -> str | None:
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in _PLAIN_TENSORS:
+            return f"a tensor is a {type(tensor).__name__}, not a plain Tensor"
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return "a tensor is sparse or nested"
+    return None
+
+
+def attention_kind(dtype: torch.dtype, call: AttentionCall) -> tuple[str, str]:
+    """The kind that serves this call, and why."""
+    pinned = settings.attention
+    if pinned == "materialised":
+        return pinned, "use_attention pins it"
+    untiled_because = _why_not_tiled(dtype, call)
+    if untiled_because is not None:
+        kind, reason = "materialised", untiled_because
+    elif pinned == "hopper":
+        kind, reason = "portable", "this build has no Hopper kernels"
+    else:
+        kind, reason = "portable", "the kernels serve this call"
+    if pinned not in ("auto", kind):
+        _depart(f"using {kind} attention instead of {pinned}, because {reason}", warn=True)
+    return kind, reason
+
+
+def _why_not_tiled(dtype: torch.dtype, call: AttentionCall) -> str | None:
+    if dtype is torch.float32:
+        return "tiled attention does not take float32"
+    if call.need_weights:
+        return "need_weights=True asks for the probabilities"
+    if call.head_size > _C.LARGEST_TILED_HEAD:
+        return f"the head size, {call.head_size}, is over {_C.LARGEST_TILED_HEAD}"
+    for mask in call.masks:
+        if mask is not None and mask.requires_grad and torch.is_grad_enabled():
+            return "a mask needs a gradient"
+    return None
+
+
+def _obstacle(input: Tensor, others: Iterable[Tensor | None]) -> tuple[str, bool] | None:
+    """Why the kernels cannot run, and whether that would surprise a user with a GPU."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_making_fx_graph():
+        return "the call is being compiled, traced or exported", False
+    if not input.is_cuda:
+        return f"the input is on {input.device.type}, not on a CUDA GPU", False
+    if _only_math_attention():
+        return "sdpa_kernel(SDPBackend.MATH) asks for it", False
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "a torch.func transform or forward-mode AD is active", True
+    if input.dtype not in KERNEL_DTYPES:
+        return f"the input is {input.dtype}, not float32, bfloat16 or float16", True
+    reason = unusual_tensor((input, *others)) or _build.missing_kernels(input.get_device())
+    return None if reason is None else (reason, True)
+
+
+def _is_making_fx_graph() -> bool:
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    )
+
+
+def _only_math_attention() -> bool:
+    backends = torch.backends.cuda
+    return not (
+        backends.flash_sdp_enabled()
+        or backends.mem_efficient_sdp_enabled()
+        or backends.cudnn_sdp_enabled()
+    )
+
+
+def _depart(message: str, *, warn: bool) -> None:
+    if settings.strict:
+        raise RuntimeError(f"tileformer.strict() forbids {message}")
+    if warn and message not in _warned:
+        _warned.add(message)
+        warnings.warn(f"tileformer is {message}", stacklevel=4)

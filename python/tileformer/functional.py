@@ -1,0 +1,120 @@
+"""Each kernel as an autograd function.
+
+Where `torch.nn.functional` has the operation, the arguments are the same. Where the kernels cannot
+run, PyTorch's operators give the same result.
+"""
+
+from collections.abc import Sequence as _Sequence
+
+import torch as _torch
+import torch.nn.functional as _F
+from torch import Tensor as _Tensor
+
+from ._autograd import linear as _linear
+from ._autograd import norm as _norm
+from ._autograd import products as _products
+from ._autograd import softmax as _softmax
+from ._autograd import transform as _transform
+from ._paths import choose as _choose
+from ._sdpa import scaled_dot_product_attention
+
+__all__ = [
+    "attention_context",
+    "attention_scores",
+    "layer_norm",
+    "linear",
+    "scaled_dot_product_attention",
+    "softmax",
+    "transform4d_0213",
+    "transform_0213",
+]
+
+
+def _on_stock(input: _Tensor, *others: _Tensor | None) -> bool:
+    return _choose(input, others).path == "stock"
+
+
+def layer_norm(
+    input: _Tensor,
+    normalized_shape: _Sequence[int],
+    weight: _Tensor | None = None,
+    bias: _Tensor | None = None,
+    eps: float = 1e-5,
+) -> _Tensor:
+    """As `torch.nn.functional.layer_norm`."""
+    normalise = _F.layer_norm if _on_stock(input, weight, bias) else _norm.layer_norm
+    return normalise(input, normalized_shape, weight, bias, eps)
+
+
+def softmax(
+    input: _Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: _torch.dtype | None = None
+) -> _Tensor:
+    """As `torch.nn.functional.softmax`."""
+    if dim is None:
+        dim = _F._get_softmax_dim("softmax", input.dim(), _stacklevel)  # type: ignore[attr-defined]
+    if dtype is not None:
+        input = input.to(dtype)
+    if _on_stock(input):
+        return _F.softmax(input, dim, dtype=dtype)
+    return _softmax.softmax(input, dim, follow_autocast=dtype is None)
+
+
+def linear(input: _Tensor, weight: _Tensor, bias: _Tensor | None = None) -> _Tensor:
+    """As `torch.nn.functional.linear`."""
+    return (_F.linear if _on_stock(input, weight, bias) else _linear.linear)(input, weight, bias)
+
+
+def transform_0213(x: _Tensor, heads: int, count: int = 1, bias: _Tensor | None = None) -> _Tensor:
+    """Adds `bias` to `x` of shape [B, S, count*H*N], and returns it as [count, B, H, S, N]."""
+    if x.dim() != 3 or heads < 1 or count < 1 or x.size(2) % (count * heads) != 0:
+        raise ValueError(
+            f"x has shape {tuple(x.shape)}, but must be [B, S, count*H*N] "
+            f"with count={count} and heads={heads}, both positive"
+        )
+    if bias is not None:
+        if bias.shape != x.shape[2:]:
+            raise ValueError(f"bias has shape {tuple(bias.shape)}, but must have ({x.size(2)},)")
+        bias = bias.to(x.dtype)
+    if not _on_stock(x, bias):
+        return _transform.to_heads(x, heads, count, bias)
+    split = (x if bias is None else x + bias).unflatten(
+        2, (count, heads, x.size(2) // count // heads)
+    )
+    return split.permute(2, 0, 3, 1, 4).clone(memory_format=_torch.contiguous_format)
+
+
+def transform4d_0213(x: _Tensor) -> _Tensor:
+    """The inverse of `transform_0213`: [count, B, H, S, N] or [B, H, S, N] to [B, S, count*H*N]."""
+    if x.dim() not in (4, 5):
+        raise ValueError(
+            f"x has shape {tuple(x.shape)}, but must be [count, B, H, S, N] or [B, H, S, N]"
+        )
+    by_head = x if x.dim() == 5 else x[None]
+    if not _on_stock(x):
+        return _transform.to_tokens(by_head)
+    return by_head.permute(1, 3, 0, 2, 4).clone(memory_format=_torch.contiguous_format).flatten(2)
+
+
+def attention_scores(q: _Tensor, k: _Tensor, scale: float) -> _Tensor:
+    """`scale * q @ k.mT`, on [B, H, S, N] tensors."""
+    _check_product("q", q, "k", k, shared_axis=3)
+    if _on_stock(q, k):
+        return scale * q @ k.mT
+    return _products.product(q, k, transpose_second=True, scale=scale)
+
+
+def attention_context(probs: _Tensor, v: _Tensor) -> _Tensor:
+    """`probs @ v`, on [B, H, S, S] and [B, H, S, N] tensors."""
+    _check_product("probs", probs, "v", v, shared_axis=2)
+    if _on_stock(probs, v):
+        return probs @ v
+    return _products.product(probs, v, transpose_second=False, scale=1.0)
+
+
+def _check_product(a_name: str, a: _Tensor, b_name: str, b: _Tensor, shared_axis: int) -> None:
+    if a.dim() == b.dim() == 4 and a.shape[:2] == b.shape[:2] and a.size(3) == b.size(shared_axis):
+        return
+    raise ValueError(
+        f"{a_name} has shape {tuple(a.shape)} and {b_name} has {tuple(b.shape)}, but both must "
+        f"have four axes, the same first two, and {a_name}.size(3) == {b_name}.size({shared_axis})"
+    )

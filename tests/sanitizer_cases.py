@@ -1,0 +1,51 @@
+"""Small cases that reach every kernel, with remainders. test_sanitizer.py runs this file."""
+
+import torch
+
+import tileformer
+from tileformer import functional
+
+
+def draw(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, dtype=dtype).cuda().requires_grad_()
+
+
+def differentiate(output):
+    output.backward(output.detach())
+
+
+def attention_cases(kind, sizes):
+    mask = (torch.rand(70, 135) < 0.8).cuda()
+    with tileformer.use_attention(kind):
+        for size in sizes:
+            heads = draw(1, 1, 70, size), draw(1, 1, 135, size), draw(1, 1, 135, size)
+            differentiate(functional.scaled_dot_product_attention(*heads, mask, 0.1))
+            differentiate(functional.scaled_dot_product_attention(*heads, is_causal=True))
+
+
+def row_cases():
+    for width in (5, 264, 4099):
+        differentiate(functional.layer_norm(draw(7, width), (width,), draw(width), draw(width)))
+        differentiate(functional.softmax(draw(7, width), -1))
+    for size in (3, 8):
+        by_head = functional.transform_0213(draw(2, 5, 6 * size), 2, 3, draw(6 * size))
+        differentiate(functional.transform4d_0213(by_head))
+
+
+def layer_cases():
+    for width, norm_first in ((21, False), (264, True)):
+        layer = tileformer.TransformerEncoderLayer(
+            width, 3, width + 16, norm_first=norm_first
+        ).cuda()
+        with torch.autocast("cuda", torch.bfloat16):
+            differentiate(layer(draw(19, 2, width, dtype=torch.float32)))
+
+
+if __name__ == "__main__":
+    with tileformer.strict():
+        attention_cases("portable", (8, 24, 64, 72, 128, 200))
+        attention_cases("materialised", (24,))
+        row_cases()
+        layer_cases()
+    torch.cuda.synchronize()
+    print("all cases ran")

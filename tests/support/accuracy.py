@@ -1,0 +1,98 @@
+"""The accuracy rule: against float64, at most twice stock's error, plus a floor."""
+
+import contextlib
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+HALF_DTYPES = DTYPES[1:]
+
+
+def short(value):
+    """A readable test id."""
+    return str(value).removeprefix("torch.").replace(" ", "")
+
+
+@contextlib.contextmanager
+def stock_training_path():
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
+
+
+def assert_accurate(ours, stock, reference, precision, stock_reference=None):
+    """Each argument maps names to tensors. Stock may have a reference of its own."""
+    stock_reference = stock_reference or reference
+    assert ours.keys() == reference.keys()
+    floor = 2 * torch.finfo(precision).eps
+    failures = []
+    for name, exact in reference.items():
+        assert ours[name].shape == exact.shape, name
+        assert ours[name].dtype == stock[name].dtype, name
+        if exact.numel() == 0:
+            continue
+        error = ours[name].double() - exact
+        stock_error = stock[name].double() - stock_reference[name]
+        for order in (torch.inf, 2):
+            sizes = [torch.linalg.vector_norm(t, order) for t in (error, stock_error, exact)]
+            own, stocks, scale = torch.stack(sizes).tolist()
+            if not own <= 2 * stocks + floor * scale:
+                failures.append(
+                    f"{name}, {order}-norm: {own:.3g}; stock {stocks:.3g} of {scale:.3g}"
+                )
+    assert not failures, "inaccurate: " + "; ".join(failures)
+
+
+def output_gradient(output, index=0):
+    """The same values at every precision."""
+    generator = torch.Generator(output.device).manual_seed(1234 + index)
+    values = torch.randn(output.shape, generator=generator, device=output.device)
+    return values.bfloat16().half().to(output.dtype)
+
+
+def differentiate(outputs, leaves):
+    """The outputs and the gradients of the named leaves, by name."""
+    outputs = [t for t in (outputs if isinstance(outputs, tuple) else [outputs]) if t is not None]
+    leaves = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
+    results = {f"output {i}": output.detach() for i, output in enumerate(outputs)}
+    if leaves:
+        upstream = [output_gradient(output, i) for i, output in enumerate(outputs)]
+        gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream)
+        results.update(zip(leaves, gradients, strict=True))
+    return results
+
+
+def run_function(function, tensors, cast=None):
+    leaves = {name: t.detach().to(cast or t.dtype).requires_grad_() for name, t in tensors.items()}
+    return differentiate(function(*leaves.values()), leaves)
+
+
+def check_function(ours, stock, precision=None, **tensors):
+    """Checks `ours(*tensors)` and every gradient by the rule, with `stock` as the peer."""
+    results = run_function(ours, tensors)
+    with stock_training_path():
+        peer = run_function(stock, tensors)
+        reference = run_function(stock, tensors, torch.float64)
+    assert_accurate(results, peer, reference, precision or next(iter(tensors.values())).dtype)
+
+
+def assert_identical(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        assert torch.equal(first[name], second[name]), name
+
+
+def awkward(tensor):
+    """The same values, with reversed and doubled strides, at an unaligned address."""
+    sizes = tensor.shape[::-1]
+    storage = tensor.new_zeros(2 * tensor.numel() + 1)[1::2]
+    return storage.view(sizes).permute(*reversed(range(tensor.dim()))).copy_(tensor)
+
+
+def unaligned(tensor):
+    return tensor.new_zeros(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)

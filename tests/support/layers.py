@@ -1,0 +1,128 @@
+"""Building layers, and checking one against its stock twin by the accuracy rule."""
+
+import contextlib
+import copy
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tileformer
+
+from . import replay
+from .accuracy import assert_accurate, differentiate, stock_training_path
+
+# name: (parameters' and input's dtype, autocast's dtype)
+PRECISIONS = {
+    "fp32": (torch.float32, None),
+    "bf16": (torch.bfloat16, None),
+    "fp16": (torch.float16, None),
+    "amp-bf16": (torch.float32, torch.bfloat16),
+    "amp-fp16": (torch.float32, torch.float16),
+}
+
+
+def randomised(module):
+    """Fresh biases are zero and norm weights one, which would hide their misuse."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(0.3 * torch.randn_like(parameter))
+    return module
+
+
+def stock_layer(device, dtype=torch.float32, width=64, heads=4, hidden=104, **options):
+    options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, **options}
+    layer = nn.TransformerEncoderLayer(width, heads, hidden, device=device, **options)
+    return randomised(layer).to(dtype)
+
+
+def converted(module):
+    return tileformer.convert(copy.deepcopy(module))
+
+
+def our_layer(*args, **options):
+    return tileformer.convert(stock_layer(*args, **options))
+
+
+def padding_mask(lengths, length, device):
+    return torch.arange(length, device=device) >= torch.tensor(lengths, device=device)[:, None]
+
+
+def run_module(module, *inputs, autocast=None, cast=None, **arguments):
+    """The outputs, and the gradients of the inputs, the parameters and any mask that needs one."""
+
+    def leaf(tensor, needs_gradient):
+        if not torch.is_tensor(tensor) or not tensor.is_floating_point():
+            return tensor
+        return tensor.detach().to(cast or tensor.dtype).requires_grad_(needs_gradient)
+
+    distinct = {id(tensor): leaf(tensor, True) for tensor in inputs}
+    arguments = {k: leaf(v, getattr(v, "requires_grad", False)) for k, v in arguments.items()}
+    with torch.autocast(inputs[0].device.type, autocast, enabled=autocast is not None):
+        outputs = module(*(distinct[id(tensor)] for tensor in inputs), **arguments)
+    leaves = {f"input {i}": tensor for i, tensor in enumerate(distinct.values())}
+    leaves.update({name: value for name, value in arguments.items() if torch.is_tensor(value)})
+    return differentiate(outputs, {**leaves, **dict(module.named_parameters())})
+
+
+def check_module(stock, *inputs, autocast=None, ours=None, stock_arguments=None, **arguments):
+    """For a module without ReLU or dropout. `stock_arguments` stand in where stock would refuse."""
+    results = run_module(ours or converted(stock), *inputs, autocast=autocast, **arguments)
+    arguments = stock_arguments or arguments
+    with stock_training_path():
+        peer = run_module(stock, *inputs, autocast=autocast, **arguments)
+        exact = run_module(copy.deepcopy(stock).double(), *inputs, cast=torch.float64, **arguments)
+    assert_accurate(results, peer, exact, autocast or inputs[0].dtype)
+
+
+def check_with_replay(stock, x, autocast=None, **arguments):
+    """For a layer on the GPU: the references replay the dropout masks, and each side's ReLU gate."""
+    seed = replay.next_seed()
+    hidden_shape = (*x.shape[:-1], stock.linear1.out_features)
+    gates = {}
+
+    def watch_saved(tensor):
+        if tensor.shape == hidden_shape:
+            gates["ours"] = tensor > 0
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(watch_saved, lambda tensor: tensor):
+        results = run_module(converted(stock), x, autocast=autocast, **arguments)
+
+    def exact(gate):
+        layer = copy.deepcopy(replaying).double()
+        if stock.activation is F.relu:
+            layer.activation = lambda hidden: hidden * gate
+        return run_module(layer, x, cast=torch.float64, **arguments)
+
+    with stock_training_path(), _replaying_dropout(stock, x, seed) as replaying:
+        with replaying.linear1.register_forward_hook(lambda _, __, y: gates.update(stock=y > 0)):
+            peer = run_module(replaying, x, autocast=autocast, **arguments)
+        references = exact(gates["ours"]), exact(gates["stock"])
+    assert_accurate(results, peer, references[0], autocast or x.dtype, references[1])
+
+
+@contextlib.contextmanager
+def _replaying_dropout(stock, x, seed):
+    layer = copy.deepcopy(stock)
+    sites = {
+        "dropout1": ("attention_output", x.shape),
+        "dropout": ("activation", (*x.shape[:-1], layer.linear1.out_features)),
+        "dropout2": ("feed_forward_output", x.shape),
+    }
+    for name, (site, shape) in sites.items():
+        child = getattr(layer, name)
+        factors = replay.dropout_factors(site, child.p * child.training, seed, shape)
+        setattr(layer, name, replay.Replayed(factors))
+    attention = layer.self_attn
+    batch, length = x.shape[:2] if attention.batch_first else x.shape[1::-1]
+    factors = replay.dropout_factors(
+        "attention",
+        attention.dropout * attention.training,
+        seed,
+        (batch, attention.num_heads, length, length),
+    )
+    with mock.patch.object(F, "scaled_dot_product_attention", replay.attention_with(factors)):
+        yield layer
