@@ -78,7 +78,7 @@ def check_module(stock, *inputs, autocast=None, ours=None, stock_arguments=None,
 
 
 def check_with_replay(stock, x, autocast=None, **arguments):
-    """For a layer on the GPU: the references replay the dropout masks, and each side's ReLU gate."""
+    """On the GPU: the references replay the dropout masks, and each side's ReLU gate."""
     seed = replay.next_seed()
     hidden_shape = (*x.shape[:-1], stock.linear1.out_features)
     gates = {}

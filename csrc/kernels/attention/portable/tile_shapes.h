@@ -30,7 +30,8 @@ struct TileShape {
 
 constexpr TileShape tile_shape(Pass pass, int head_size) {
   if (pass == Pass::kForward) {
-    if (head_size <= 32) return {32, 64, true, 3};
+    if (head_size <= 16) return {32, 64, true, 3};
+    if (head_size <= 32) return {32, 32, true, 3};
     if (head_size <= 64) return {32, 64, true, 2};
     if (head_size <= 128) return {32, 32, false, 2};
     return {16, 32, false, 2};

@@ -1,0 +1,1 @@
+"""Races tileformer against PyTorch. Run `python -m benchmarks --help`."""

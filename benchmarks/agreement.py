@@ -1,0 +1,29 @@
+"""The check that comes before any timing: contenders must compute the same thing."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def distance(results: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
+    """The largest relative error in the norm; NaN if there is any."""
+    errors = [
+        (result.float() - expected.float()).norm() / expected.float().norm()
+        for result, expected in zip(results, reference, strict=True)
+    ]
+    return torch.stack(errors).max().item()
+
+
+def tolerance(dtype: torch.dtype, *, gated: bool = False) -> float:
+    """ReLU's gate flips on rounding, which moves gradients by the square root of the share."""
+    if dtype is torch.float32:
+        return 1e-2 if gated else 1e-4
+    return 0.15 if gated else 0.03
+
+
+def require_agreement(what: str, found: float, limit: float) -> None:
+    if not found <= limit:
+        raise RuntimeError(
+            f"{what} disagrees with PyTorch: relative error {found:.3g} > {limit:.3g}"
+        )

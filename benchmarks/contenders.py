@@ -1,0 +1,58 @@
+"""One step of a workload, as each contender runs it."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+import tileformer
+
+from .expert import Expert
+from .timing import graphed
+from .workloads import Inputs, Workload, stock_stack
+
+Step = Callable[[], tuple[Tensor, ...]]  # returns the output, and in training every gradient
+
+CONTENDERS = ("tileformer", "tileformer-graph", "eager", "compile", "expert")
+
+
+def build_step(name: str, workload: Workload, *, training: bool, optimised: bool = True) -> Step:
+    """Without `optimised`, the same maths with no compiler and no graph."""
+    inputs = Inputs(workload)
+    stack = stock_stack(workload, training=training)
+    model: nn.Module = Expert(stack, workload, inputs) if name == "expert" else stack
+    if name.startswith("tileformer"):
+        tileformer.convert(model)
+    compiles = optimised and name in ("compile", "expert")
+    call = torch.compile(model, dynamic=False) if compiles else model
+    forward = functools.partial(call, inputs.x, **({} if name == "expert" else inputs.masks))
+    leaves = [inputs.x, *model.parameters()]
+
+    def step() -> tuple[Tensor, ...]:
+        with tileformer.strict(), workload.autocast(), torch.set_grad_enabled(training):
+            output = forward()
+        gradients = torch.autograd.grad(output, leaves, inputs.grad_output) if training else ()
+        return output.detach(), *gradients
+
+    return graphed(step) if optimised and name in ("tileformer-graph", "expert") else step
+
+
+def weight_gemms(workload: Workload, *, training: bool) -> Callable[[], object]:
+    """The floor: the stack's cuBLAS weight GEMMs alone, on real tokens, as a graph."""
+    dtype = torch.float32 if workload.precision == "fp32" else torch.bfloat16
+    tokens = int(Inputs(workload).real.sum())
+    width, hidden = workload.d_model, workload.dim_feedforward
+    products = []
+    for outputs, inputs in ((3 * width, width), (width, width), (hidden, width), (width, hidden)):
+        x, weight, grad = (
+            torch.randn(shape, device="cuda", dtype=dtype)
+            for shape in ((tokens, inputs), (outputs, inputs), (tokens, outputs))
+        )
+        products += [(x, weight.T), (grad, weight), (grad.T, x)] if training else [(x, weight.T)]
+
+    def step() -> None:
+        for left, right in products * workload.layers:
+            torch.mm(left, right)
+
+    return graphed(step)

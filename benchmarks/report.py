@@ -1,0 +1,82 @@
+"""The results as JSON, as Markdown tables and as a chart."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+Rows = Sequence[dict[str, Any]]
+
+
+def write_report(results: dict[str, Any], folder: Path) -> str:
+    """Returns the tables."""
+    (folder / "benchmark.json").write_text(json.dumps(results, indent=1))
+    modes: dict[str, Rows] = {
+        mode: rows
+        for mode in ("training", "inference")
+        if (rows := [row for row in results["layers"] if row["mode"] == mode])
+    }
+    sections = [f"{results['gpu']}, PyTorch {results['torch']}"]
+    sections += [_layer_table(mode, rows) for mode, rows in modes.items()]
+    if results["kernels"]:
+        sections.append(_bandwidth_table([row for row in results["kernels"] if "kernel" in row]))
+        sections.append(_attention_table([row for row in results["kernels"] if "attention" in row]))
+    tables = "\n\n".join(sections) + "\n"
+    (folder / "benchmark.md").write_text(tables)
+    if modes:
+        _chart(modes, results["gpu"]).savefig(folder / "benchmark.png", dpi=130)
+    return tables
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [header, ["-" * width for width in widths], *rows]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def _layer_table(mode: str, rows: Rows) -> str:
+    names = list(rows[0]["ms_per_layer"])
+    peers = [name for name in ("compile", "expert") if name in names]
+    body = []
+    for row in rows:
+        times = row["ms_per_layer"]
+        ratios = [f"{times[peer] / times['tileformer']:.2f}x" for peer in peers]
+        body.append([row["workload"], *(f"{times[name]:.3f}" for name in names), *ratios])
+    return _table([f"{mode}, ms a layer", *names, *(f"against {peer}" for peer in peers)], body)
+
+
+def _bandwidth_table(rows: Rows) -> str:
+    body = []
+    for row in rows:
+        rates = row["TB_per_s"]
+        share = f"{rates['tileformer'] / rates['copy']:.0%}"
+        body.append([row["kernel"], *(f"{rate:.2f}" for rate in rates.values()), share])
+    return _table(["bfloat16, TB/s", *rows[0]["TB_per_s"], "share of copy"], body)
+
+
+def _attention_table(rows: Rows) -> str:
+    body = []
+    for row in rows:
+        ours, *peers = row["us"].values()
+        times = [f"{time:.0f}" for time in (ours, *peers)]
+        body.append([row["attention"], *times, f"{min(peers) / ours:.2f}x"])
+    return _table(["attention both ways, us", *rows[0]["us"], "against the better"], body)
+
+
+def _chart(modes: dict[str, Rows], gpu: str) -> Figure:
+    figure = Figure(figsize=(11, 3.6 * len(modes)), layout="constrained")
+    for index, (mode, rows) in enumerate(modes.items()):
+        axes = figure.add_subplot(len(modes), 1, index + 1)
+        names = [name for name in rows[0]["ms_per_layer"] if name != "GEMMs"]
+        for place, name in enumerate(names):
+            offset = (place - (len(names) - 1) / 2) / (len(names) + 1)
+            shares = [row["ms_per_layer"][name] / row["ms_per_layer"]["tileformer"] for row in rows]
+            axes.bar(
+                [i + offset for i in range(len(rows))], shares, 1 / (len(names) + 1), label=name
+            )
+        axes.set_xticks(range(len(rows)), [row["workload"] for row in rows], parse_math=False)
+        axes.set(title=f"{mode} on {gpu}", ylabel="time / tileformer's (lower is faster)")
+        axes.legend(ncols=len(names))
+    return figure

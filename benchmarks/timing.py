@@ -1,0 +1,65 @@
+"""Timing several steps side by side."""
+
+import collections
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+ROUNDS = 7
+ROUND_SECONDS = 0.04
+
+
+def graphed(step: Callable[[], Result]) -> Callable[[], Result]:
+    """`step` as one CUDA graph."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        result = step()
+
+    def replay(_owner_of_the_inputs: object = step) -> Result:
+        graph.replay()
+        return result
+
+    return replay
+
+
+def race(steps: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """Median wall-clock seconds a step. Turns alternate, so that all meet the same clock speeds."""
+    counts = {}
+    for name, step in steps.items():
+        _seconds_each(step, 2)
+        counts[name] = max(3, round(ROUND_SECONDS / _seconds_each(step, 3)))
+    rounds = [
+        {name: _seconds_each(steps[name], n) for name, n in counts.items()} for _ in range(ROUNDS)
+    ]
+    return {name: statistics.median(times[name] for times in rounds) for name in steps}
+
+
+def _seconds_each(step: Callable[[], object], count: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / count
+
+
+def kernel_seconds(step: Callable[[], object], count: int = 3) -> dict[str, float]:
+    """GPU seconds a step by kernel, largest first."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        _seconds_each(step, count)
+    totals: collections.Counter[str] = collections.Counter()
+    for event in profile.events() or ():
+        if event.device_type == torch.autograd.DeviceType.CUDA:
+            name = re.split(r"[<(]", event.name.replace("(anonymous namespace)::", ""))[0]
+            totals[name.removeprefix("void ")] += event.device_time * 1e-6 / count
+    return dict(totals.most_common())

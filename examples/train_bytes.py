@@ -1,0 +1,162 @@
+"""Trains a byte-level language model twice from the same weights, on stock layers and ours."""
+
+import argparse
+import copy
+import statistics
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+from tqdm import trange
+
+import tileformer
+
+BYTE_VALUES = 256
+WARM_UP_STEPS = 5  # left out of the speed
+
+
+@dataclass(frozen=True)
+class Size:
+    width: int
+    heads: int
+    layers: int
+    context: int
+    batch: int
+    steps: int
+
+
+GPU_SIZE = Size(width=512, heads=8, layers=6, context=256, batch=64, steps=200)
+CPU_SIZE = Size(width=64, heads=4, layers=2, context=64, batch=16, steps=200)
+
+
+class ByteModel(nn.Module):
+    def __init__(self, size: Size, dropout: float) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(BYTE_VALUES, size.width)
+        self.positions = nn.Parameter(torch.randn(size.context, size.width))
+        layer = nn.TransformerEncoderLayer(
+            size.width,
+            size.heads,
+            4 * size.width,
+            dropout,
+            "gelu",
+            batch_first=True,
+            norm_first=True,
+        )
+        self.encoder = nn.TransformerEncoder(
+            layer, size.layers, nn.LayerNorm(size.width), enable_nested_tensor=False
+        )
+        self.head = nn.Linear(size.width, BYTE_VALUES)
+        self.mask = nn.Buffer(nn.Transformer.generate_square_subsequent_mask(size.context))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        hidden = self.encoder(self.embedding(tokens) + self.positions, self.mask, is_causal=True)
+        return self.head(hidden)
+
+
+@dataclass(frozen=True)
+class Run:
+    losses: list[float]
+    bytes_per_second: float
+
+    @property
+    def final_loss(self) -> float:
+        """The mean of the last tenth, since one batch's loss is noisy."""
+        return statistics.fmean(self.losses[-max(1, len(self.losses) // 10) :])
+
+
+def train(name: str, model: nn.Module, windows: Tensor, starts: Tensor) -> Run:
+    """`windows[starts[step]]` is a step's batch: [batch, context + 1] bytes."""
+    device, steps = windows.device, len(starts)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / 20, 1 - step / steps)
+    )
+    losses = []
+    for step in trange(steps, desc=f"{name:>10}"):
+        if step == WARM_UP_STEPS:
+            started = synchronised_time(device)
+        batch = windows[starts[step]].long()
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            loss = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        losses.append(loss.detach())
+    timed_bytes = (steps - WARM_UP_STEPS) * batch[:, 1:].numel()
+    speed = timed_bytes / (synchronised_time(device) - started)
+    return Run(torch.stack(losses).tolist(), speed)
+
+
+def synchronised_time(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def plot(runs: dict[str, Run], path: Path) -> None:
+    figure = Figure(layout="constrained")
+    axes = figure.add_subplot(xlabel="step", ylabel="loss, nats a byte")
+    for (name, run), style in zip(runs.items(), ("-", "--"), strict=True):
+        axes.plot(run.losses, style, label=f"{name}: {run.bytes_per_second:,.0f} bytes/s")
+    axes.legend()
+    figure.savefig(path)
+
+
+def parse_arguments(size: Size) -> tuple[argparse.Namespace, bytes]:
+    parser = argparse.ArgumentParser(prog="scripts/demo", description=__doc__)
+    parser.add_argument("text", nargs="?", type=Path, help="a file (default: Python's help topics)")
+    parser.add_argument("--steps", type=int, default=size.steps)
+    parser.add_argument("--dropout", type=float, default=0.0)
+    parser.add_argument(
+        "--output", type=Path, default=Path("results"), help="a folder for the plot"
+    )
+    arguments = parser.parse_args()
+    if arguments.steps <= WARM_UP_STEPS:
+        parser.error(f"--steps is {arguments.steps}, but must be over {WARM_UP_STEPS}")
+    if not 0 <= arguments.dropout <= 1:
+        parser.error(f"--dropout is {arguments.dropout}, but must be from 0 to 1")
+    try:
+        text = arguments.text.read_bytes() if arguments.text else "".join(topics.values()).encode()
+        arguments.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(str(error))
+    if len(text) <= size.context:
+        parser.error(f"{arguments.text} has {len(text)} bytes, but needs over {size.context}")
+    return arguments, text
+
+
+def main() -> None:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    size = GPU_SIZE if device.type == "cuda" else CPU_SIZE
+    arguments, text = parse_arguments(size)
+    if device.type == "cpu":
+        print("No GPU: training a smaller model on the stock path, so expect no gain in speed.")
+
+    torch.manual_seed(0)
+    data = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device)
+    windows = data.unfold(0, size.context + 1, 1)
+    starts = torch.randint(len(windows), (arguments.steps, size.batch), device=device)
+    stock = ByteModel(size, arguments.dropout).to(device)
+    models = {"stock": stock, "tileformer": tileformer.convert(copy.deepcopy(stock))}
+    runs = {name: train(name, model, windows, starts) for name, model in models.items()}
+
+    for name, run in runs.items():
+        print(f"{name:>10}: {run.bytes_per_second:12,.0f} bytes/s, final loss {run.final_loss:.4f}")
+    theirs, ours = runs.values()
+    print(
+        f"tileformer ran at {ours.bytes_per_second / theirs.bytes_per_second:.2f}x stock's speed; "
+        f"the final losses differ by {abs(ours.final_loss / theirs.final_loss - 1):.2%}."
+    )
+    plot(runs, arguments.output / "losses.png")
+    print(f"The loss curves are in {arguments.output / 'losses.png'}")
+
+
+if __name__ == "__main__":
+    main()

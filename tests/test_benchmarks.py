@@ -1,0 +1,40 @@
+"""The parts of the benchmarks that need no GPU."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import agreement, report, workloads
+
+
+def test_the_workloads_load():
+    loaded = workloads.load_workloads(Path(workloads.__file__).with_name("workloads.json"))
+    assert loaded["bert-large"].dtype is torch.bfloat16
+    assert loaded["causal-long"].causal
+
+
+@pytest.mark.parametrize("wrong", [1.1, torch.nan])
+def test_one_wrong_tensor_stops_a_race(wrong):
+    reference = [torch.randn(1000), torch.randn(3)]
+    found = agreement.distance([reference[0], wrong * reference[1]], reference)
+    with pytest.raises(RuntimeError, match="expert disagrees"):
+        agreement.require_agreement("expert", found, agreement.tolerance(torch.bfloat16))
+
+
+def test_the_report_gives_ratios_and_three_files(tmp_path):
+    times = {"tileformer": 2.0, "compile": 3.0, "GEMMs": 1.0}
+    results = {
+        "gpu": "a GPU",
+        "torch": "2.11",
+        "layers": [{"workload": "tiny", "mode": "training", "ms_per_layer": times}],
+        "kernels": [
+            {"kernel": "softmax", "TB_per_s": {"tileformer": 2.7, "PyTorch": 1.0, "copy": 3.0}},
+            {"attention": "1, 2, 3, 4", "us": {"tileformer": 10, "cuDNN": 40, "other": 20}},
+        ],
+    }
+    tables = report.write_report(results, tmp_path)
+    assert all(figure in tables for figure in ("1.50x", "90%", "2.00x"))
+    assert json.loads((tmp_path / "benchmark.json").read_text()) == results
+    assert (tmp_path / "benchmark.png").stat().st_size > 0
