@@ -11,7 +11,9 @@ def draw(*shape, dtype=torch.bfloat16):
 
 
 def differentiate(output):
+    print(output.grad_fn.name(), tuple(output.shape), flush=True)
     output.backward(output.detach())
+    torch.cuda.synchronize()
 
 
 def attention_cases(kind, sizes):
@@ -47,5 +49,4 @@ if __name__ == "__main__":
         attention_cases("materialised", (24,))
         row_cases()
         layer_cases()
-    torch.cuda.synchronize()
     print("all cases ran")

@@ -50,21 +50,34 @@ struct GeluErf {
   }
 };
 
+// The slope is taken on the small side, where 1 - sigmoid does not cancel.
+template <class T>
+struct Sigmoid {
+  __device__ __forceinline__ explicit Sigmoid(float x) {
+    const float small = sigmoid_for<T>(-fabsf(x));
+    value = x < 0.f ? small : 1.f - small;
+    slope = small * (1.f - small);
+  }
+
+  float value;
+  float slope;
+};
+
 // x * (1 + tanh(u)) / 2, which is x * sigmoid(2 u), with u = sqrt(2 / pi) * (x + 0.044715 x^3).
 template <class T>
 struct GeluTanh {
-  __device__ __forceinline__ float value(float x) const { return x * gate(x); }
+  __device__ __forceinline__ float value(float x) const { return x * sigmoid_for<T>(argument(x)); }
   __device__ __forceinline__ float backward(float x, float grad) const {
-    const float s = gate(x);
-    return grad * (s + x * s * (1.f - s) * (kLinear + 3.f * kCubic * x * x));
+    const Sigmoid<T> gate(argument(x));
+    return grad * (gate.value + x * gate.slope * (kLinear + 3.f * kCubic * x * x));
   }
 
  private:
   static constexpr float kLinear = 2.f * 0.7978845608028654f;
   static constexpr float kCubic = kLinear * 0.044715f;
 
-  __device__ __forceinline__ static float gate(float x) {
-    return sigmoid_for<T>(x * (kLinear + kCubic * x * x));
+  __device__ __forceinline__ static float argument(float x) {
+    return x * (kLinear + kCubic * x * x);
   }
 };
 
@@ -72,8 +85,8 @@ template <class T>
 struct Silu {
   __device__ __forceinline__ float value(float x) const { return x * sigmoid_for<T>(x); }
   __device__ __forceinline__ float backward(float x, float grad) const {
-    const float s = sigmoid_for<T>(x);
-    return grad * s * (1.f + x * (1.f - s));
+    const Sigmoid<T> gate(x);
+    return grad * (gate.value + x * gate.slope);
   }
 };
 

@@ -73,11 +73,18 @@ struct AttentionParams {
   SoftmaxStatistics* statistics = nullptr;  // [batch, heads, queries.length]; null in inference
 };
 
-// What the backward's first kernel hands to its second, per query.
+// What the backward needs per query: grad_score = prob * (grad_prob * grad_factor - expected_grad).
 struct alignas(16) QueryTerms {
   SoftmaxStatistics statistics;
   float expected_grad;  // sum(grad_out * out), which is sum(probs * grad_probs)
-  float unused;
+  float grad_factor;    // dropout's scale
+
+  // Where one key has all the weight, the difference above is nothing but rounding error.
+  TILEFORMER_HOST_DEVICE static QueryTerms of(SoftmaxStatistics statistics, float expected_grad,
+                                              float dropout_scale) {
+    const float spread = statistics.log2_total == 0.F ? 0.F : 1.F;
+    return {statistics, expected_grad * spread, dropout_scale * spread};
+  }
 };
 
 struct AttentionBackwardParams {

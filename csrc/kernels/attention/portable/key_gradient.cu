@@ -33,7 +33,7 @@ __device__ __forceinline__ void differentiate_softmax(Scores& scores, Scores& gr
       const float prob = probability(scores.at[i][j], query.statistics, unit);
       const float grad = kept ? grads.at[i][j] : 0.f;
       scores.at[i][j] = kept ? prob : 0.f;
-      grads.at[i][j] = prob * (grad * p.dropout.scale - query.expected_grad);
+      grads.at[i][j] = prob * (grad * query.grad_factor - query.expected_grad);
     }
   }
 }

@@ -46,14 +46,15 @@ __global__ void __launch_bounds__(kThreads, Traits::kBlocks)
   load_tile_async<typename Traits::ResidentTile, kThreads>(shared.resident[1], gGradOut);
   ResidentOperand<Traits, T> rGradOut(shared.resident[1], warp_row);
 
-  QueryTerms terms[Scores::kLaneRows] = {};
+  QueryTerms terms[Scores::kLaneRows];
   const auto prepare = [&] {
 #pragma unroll
     for (int i = 0; i < Scores::kLaneRows; ++i) {
       const int row = warp_row + fragment_row(lane, i);
-      if (row < block.rows()) terms[i].statistics = p.statistics[block.first_row() + row];
-      terms[i].expected_grad =
-          dot_over_quad<Streamed::kColumns>(gGradOut, block.own(p.out, p.value_size), row);
+      terms[i] = QueryTerms::of(
+          row < block.rows() ? p.statistics[block.first_row() + row] : SoftmaxStatistics{},
+          dot_over_quad<Streamed::kColumns>(gGradOut, block.own(p.out, p.value_size), row),
+          p.dropout.scale);
     }
 #pragma unroll
     for (int i = 0; i < Scores::kLaneRows; ++i) {
@@ -77,7 +78,7 @@ __global__ void __launch_bounds__(kThreads, Traits::kBlocks)
     }
     scores.for_each([&](int i, int j, float& score) {
       score = probability(score, terms[i].statistics, unit) *
-              (grad_probs.at[i][j] * p.dropout.scale - terms[i].expected_grad);
+              (grad_probs.at[i][j] * terms[i].grad_factor - terms[i].expected_grad);
     });
     multiply<Streamed>(grad_query, scores, shared.streamed[stage][0]);
   });
