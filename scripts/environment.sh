@@ -1,0 +1,27 @@
+# Sourced by the other scripts: `prepare EXTRA` makes .venv, and installs tileformer[EXTRA] in it.
+# PYTHON names the interpreter to build on. If it has PyTorch, that PyTorch is used.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+prepare() {
+  local base=${PYTHON:-python3} venv=$ROOT/.venv
+  if ! command -v nvcc >/dev/null && [ ! -x "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc" ]; then
+    echo "tileformer needs the CUDA toolkit: put nvcc on PATH, or set CUDA_HOME." >&2
+    return 1
+  fi
+  if [ ! -x "$venv/bin/pip" ]; then
+    "$base" -m venv "$venv"
+    "$base" -c 'import importlib.util as u, pathlib
+if torch := u.find_spec("torch"): print(pathlib.Path(torch.origin).parents[1])' \
+      >"$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/base-torch.pth"
+  fi
+  export PATH=$venv/bin:$PATH PIP_DISABLE_PIP_VERSION_CHECK=1
+
+  echo "Installing dependencies into $venv" >&2
+  # A fresh PyTorch is the release that the figures were measured with.
+  pip show --quiet torch 2>/dev/null || pip install --quiet 'torch==2.11.*'
+  pip install --quiet 'setuptools>=77' ninja numpy
+  pip install --quiet --no-deps 'nvidia-cutlass==4.2.*' # only its headers are used
+  echo "Compiling the kernels; the first time takes a few minutes" >&2
+  pip install --quiet --no-build-isolation "$ROOT[$1]"
+}
