@@ -5,6 +5,7 @@ import json
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from setuptools import setup
@@ -50,39 +51,56 @@ def cute_headers() -> Path:
     return Path(package.origin).parent / "source" / "include"
 
 
-class BuildWithRecord(BuildExtension):
-    """Notes beside the extension what it was built for, which the import checks."""
+def compile_flags(targets: list[str]) -> dict[str, list[str]]:
+    return {
+        "cxx": ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden"],
+        "nvcc": [
+            "-std=c++20",
+            "-O3",
+            # PyTorch turns these off for the sake of its own headers, which nvcc never sees.
+            "-U__CUDA_NO_HALF_OPERATORS__",
+            "-U__CUDA_NO_HALF_CONVERSIONS__",
+            "-U__CUDA_NO_BFLOAT16_CONVERSIONS__",
+            *(f"-gencode=arch=compute_{target.split('_')[1]},code={target}" for target in targets),
+        ],
+    }
+
+
+def sources(pattern: str) -> list[str]:
+    return sorted(str(path.relative_to(ROOT)) for path in ROOT.glob(f"csrc/**/{pattern}"))
+
+
+HOPPER_SOURCES = sources("hopper/*.cu")
+
+
+class Build(BuildExtension):
+    def build_extension(self, extension: Any) -> None:
+        """The Hopper files go first, for sm_90a alone, since an extension has one set of flags."""
+        extension.extra_objects = self.compiler.compile(
+            HOPPER_SOURCES,
+            output_dir=str(Path(self.build_temp, "hopper")),
+            include_dirs=extension.include_dirs,
+            extra_postargs=compile_flags(["sm_90a"]),
+        )
+        super().build_extension(extension)
 
     def run(self) -> None:
+        """Notes beside the extension what it was built for, which the import checks."""
+        self.force = True  # ninja knows what is out of date; setuptools does not see flags change
         super().run()
         record = Path(self.get_ext_fullpath("tileformer._C")).with_name("_build.json")
         record.write_text(json.dumps({"torch": torch.__version__, "targets": code_targets()}))
 
 
-def extension() -> object:
-    sources = [path for suffix in ("cu", "cpp") for path in ROOT.glob(f"csrc/**/*.{suffix}")]
-    gencode = [
-        f"-gencode=arch=compute_{target.split('_')[1]},code={target}" for target in code_targets()
-    ]
-    return CUDAExtension(
-        "tileformer._C",
-        sorted(str(path.relative_to(ROOT)) for path in sources),
-        depends=[str(path.relative_to(ROOT)) for path in ROOT.glob("csrc/**/*h")],
-        include_dirs=[str(ROOT / "csrc"), str(cute_headers())],
-        libraries=["cublasLt"],
-        extra_compile_args={
-            "cxx": ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden"],
-            "nvcc": [
-                "-std=c++20",
-                "-O3",
-                # PyTorch turns these off for the sake of its own headers, which nvcc never sees.
-                "-U__CUDA_NO_HALF_OPERATORS__",
-                "-U__CUDA_NO_HALF_CONVERSIONS__",
-                "-U__CUDA_NO_BFLOAT16_CONVERSIONS__",
-                *gencode,
-            ],
-        },
-    )
-
-
-setup(ext_modules=[extension()], cmdclass={"build_ext": BuildWithRecord})
+setup(
+    ext_modules=[
+        CUDAExtension(
+            "tileformer._C",
+            [path for path in sources("*.cu") + sources("*.cpp") if path not in HOPPER_SOURCES],
+            include_dirs=[str(ROOT / "csrc"), str(cute_headers())],
+            libraries=["cublasLt"],
+            extra_compile_args=compile_flags(code_targets()),
+        )
+    ],
+    cmdclass={"build_ext": Build},
+)

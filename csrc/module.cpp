@@ -1,7 +1,7 @@
 // The Python bindings. `_C.pyi` repeats them with types.
 #include <torch/csrc/utils/pybind.h>
 
-#include "kernels/attention/attention.h"
+#include "kernels/attention/hopper/hopper.h"
 #include "ops/activation.h"
 #include "ops/attention.h"
 #include "ops/gemm.h"
@@ -16,6 +16,7 @@ namespace {
 
 void bind_options(py::module_& module) {
   module.attr("LARGEST_TILED_HEAD") = kLargestTiledHead;
+  module.attr("LARGEST_HOPPER_HEAD") = hopper::kLargestHead;
   py::enum_<Activation>(module, "Activation")
       .value("identity", Activation::kIdentity)
       .value("relu", Activation::kRelu)
@@ -24,7 +25,8 @@ void bind_options(py::module_& module) {
       .value("silu", Activation::kSilu);
   py::enum_<AttentionKind>(module, "AttentionKind")
       .value("materialised", AttentionKind::kMaterialised)
-      .value("portable", AttentionKind::kPortable);
+      .value("portable", AttentionKind::kPortable)
+      .value("hopper", AttentionKind::kHopper);
   py::enum_<DropoutSite>(module, "DropoutSite")
       .value("attention", DropoutSite::kAttention)
       .value("attention_output", DropoutSite::kAttentionOutput)
@@ -47,6 +49,7 @@ void bind_ops(py::module_& module) {
   bind("attention_forward", attention_forward);
   bind("attention_backward", attention_backward);
   bind("batched_product", batched_product);
+  bind("draw_seed", draw_seed);
   bind("layer_forward", layer::forward);
   bind("layer_backward", layer::backward);
   bind("layer_norm_forward", layer_norm_forward);

@@ -52,5 +52,7 @@ def lenient():
 @pytest.fixture
 def pinned(request):
     """See `support.kinds.each_kind`."""
+    if request.param.kind == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs compute capability 9.0")
     with tileformer.use_attention(request.param.kind):
         yield request.param

@@ -46,6 +46,8 @@ def layer_cases():
 if __name__ == "__main__":
     with tileformer.strict():
         attention_cases("portable", (8, 24, 64, 72, 128, 200))
+        if torch.cuda.get_device_capability() == (9, 0):
+            attention_cases("hopper", (8, 24, 64, 72, 96, 128))
         attention_cases("materialised", (24,))
         row_cases()
         layer_cases()

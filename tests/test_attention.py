@@ -51,6 +51,7 @@ def check(tensors, mask=None, stock_mask=None, **options):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("size", [1, 8, 16, 20, 32, 40, 64, 80, 96, 104, 128, 160, 256])
 def test_head_sizes(pinned, size, causal):
+    pinned.require_head_size(size)
     check(heads(pinned.dtype, 197, 197, size), is_causal=causal)
 
 
@@ -189,6 +190,7 @@ def test_more_heads_than_a_grid_axis_holds(pinned):
     ids=short,
 )
 def test_dropout_by_replay(pinned, shape, causal):
+    pinned.require_head_size(shape[2])
     check_dropout(heads(pinned.dtype, *shape), causal)
 
 
@@ -200,6 +202,41 @@ def check_dropout(tensors, causal=False):
         functools.partial(replay.attention_with(factors), is_causal=causal),
         **tensors,
     )
+
+
+@pytest.fixture
+def unrepeatable():
+    """Lets the Hopper backward split a head among blocks, and leaves NaN in what it will allocate."""
+    torch.use_deterministic_algorithms(False)
+    poison = [torch.full((2**size,), torch.nan, device="cuda") for size in range(8, 25)]
+    del poison
+
+
+@each_kind
+@pytest.mark.parametrize("size", [16, 64, 80, 128])
+def test_few_long_heads(pinned, size, unrepeatable):
+    tensors = heads(pinned.dtype, 1100, 1100, size, count=6, key_count=3)
+    check(tensors, enable_gqa=True)
+    check(tensors, enable_gqa=True, is_causal=True)
+    check(heads(pinned.dtype, 1100, 1100, size), keep_masks(1100)["window"])
+    check_dropout(heads(pinned.dtype, 300, 700, size))
+
+
+@each_kind
+@pytest.mark.parametrize("shape", [(50, 32), (128, 64), (197, 64), (400, 128)], ids=short)
+def test_many_heads_to_a_block(pinned, shape):
+    length, size = shape
+    tensors = heads(pinned.dtype, length, length, size, batch=61, count=7)
+    lengths = torch.randint(length + 1, (61, 1, 1, 1), device="cuda")
+    check(tensors, torch.arange(length, device="cuda") < lengths)
+    check(tensors, is_causal=True)
+    check_dropout(tensors)
+
+
+@each_kind
+def test_a_window_over_more_key_tiles_than_a_warp_has_lanes(pinned):
+    position = torch.arange(4500, device="cuda")
+    check(heads(pinned.dtype, 4500, 4500, 32, 1, 1), (position[:, None] - position).abs() < 300)
 
 
 @each_kind

@@ -57,6 +57,41 @@ def test_activations_and_dropout(activation, dropout, norm_first, precision):
     check_with_replay(layer, tokens(dtype, 3, 150, 128), autocast)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "amp-bf16"])
+@each_order
+@pytest.mark.parametrize(
+    ("activation", "dropout", "width", "hidden"),
+    [
+        ("gelu", 0.0, 256, 1024),
+        ("gelu", 0.1, 264, 776),
+        ("relu", 0.1, 40, 520),
+        (F.silu, 0.2, 520, 8),
+    ],
+    ids=["round", "remainders", "shallow", "narrow"],
+)
+def test_enough_tokens_for_the_fused_gemms(
+    activation, dropout, width, hidden, norm_first, precision
+):
+    dtype, autocast = PRECISIONS[precision]
+    layer = stock_layer(
+        "cuda",
+        dtype,
+        width,
+        width // 8,
+        hidden,
+        activation=activation,
+        dropout=dropout,
+        norm_first=norm_first,
+    )
+    x = tokens(dtype, 1009, 17, width)
+    check_with_replay(layer, x, autocast)
+    ours = converted(layer).eval()
+    with torch.autocast("cuda", autocast, enabled=autocast is not None):
+        expected = ours(x)
+        with torch.no_grad():
+            assert torch.equal(ours(x), expected)
+
+
 @each_kind
 @pytest.mark.parametrize("batch_first", [False, True])
 def test_each_site_has_its_own_rate_and_mode(pinned, batch_first):

@@ -18,6 +18,7 @@ def pretend_gpu(monkeypatch):
     """Lets `choose` take CPU tensors for a supported GPU's."""
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(_build, "missing_kernels", lambda index: None)
+    monkeypatch.setattr(_build, "is_hopper", lambda index: True)
 
 
 def test_explain_on_the_cpu():
@@ -101,6 +102,21 @@ def test_use_attention_pins_the_kind(pretend_gpu, kind):
         assert (
             _paths.choose(torch.ones(1).half(), attention=AttentionCall(256, ())).attention == kind
         )
+
+
+def test_hopper_kernels_need_their_gpu_and_head_size(pretend_gpu, monkeypatch):
+    def kind_for(size):
+        return _paths.choose(torch.ones(1).half(), attention=AttentionCall(size, ())).attention
+
+    assert [kind_for(128), kind_for(136)] == ["hopper", "portable"]
+    monkeypatch.setattr(_build, "is_hopper", lambda index: False)
+    assert kind_for(64) == "portable"
+    with (
+        tileformer.strict(),
+        tileformer.use_attention("hopper"),
+        pytest.raises(RuntimeError, match="capability"),
+    ):
+        kind_for(64)
 
 
 def test_use_attention_names_the_kinds():

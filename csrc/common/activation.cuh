@@ -1,4 +1,5 @@
-// Each activation as value(x) and backward(x, grad), at the precision that the type T needs.
+// Each activation as value(x, factor), which is scaled by dropout's factor, and backward(x, grad),
+// at the precision that the type T needs.
 #pragma once
 
 #include "common/activation.h"
@@ -7,48 +8,65 @@
 namespace tileformer {
 
 struct Identity {
-  __device__ __forceinline__ float value(float x) const { return x; }
+  __device__ __forceinline__ float value(float x, float factor) const { return x * factor; }
   __device__ __forceinline__ float backward(float, float grad) const { return grad; }
 };
 
 // The comparisons are the way round that lets NaN through.
 struct Relu {
-  __device__ __forceinline__ float value(float x) const { return x <= 0.f ? 0.f : x; }
+  __device__ __forceinline__ float value(float x, float factor) const {
+    return x <= 0.f ? 0.f : x * factor;
+  }
   __device__ __forceinline__ float backward(float x, float grad) const {
     return x <= 0.f ? 0.f : grad;
   }
 };
 
 // x * cdf(x), with the normal distribution's cdf.
-template <class T>
-struct GeluErf {
-  __device__ __forceinline__ float value(float x) const { return x * cdf(x); }
+struct ExactGelu {
+  __device__ __forceinline__ float value(float x, float factor) const {
+    return x * cdf(x) * factor;
+  }
   __device__ __forceinline__ float backward(float x, float grad) const {
     constexpr float kInverseSqrtTwoPi = 0.3989422804014327f;
-    return grad * (cdf(x) + x * kInverseSqrtTwoPi * bell(x));
+    return grad * (cdf(x) + x * kInverseSqrtTwoPi * expf(-0.5f * x * x));
   }
 
  private:
-  static constexpr float kSqrtHalf = 0.7071067811865476f;
-
-  __device__ __forceinline__ static float bell(float x) {
-    return std::is_same_v<T, float> ? expf(-0.5f * x * x) : fast_exp2(-0.5f * kLog2E * x * x);
-  }
-
-  // For 16-bit types erff would make the kernel bound by arithmetic. Abramowitz and Stegun's
-  // formula 7.1.26 is within 1.5e-7 of erf, and shares its exponential with the derivative.
   __device__ __forceinline__ static float cdf(float x) {
-    if (std::is_same_v<T, float>) return 0.5f * (1.f + erff(x * kSqrtHalf));
-    const float t = fast_reciprocal(1.f + 0.3275911f * kSqrtHalf * fabsf(x));
-    float series = 0.5f * 1.061405429f;
-    series = series * t - 0.5f * 1.453152027f;
-    series = series * t + 0.5f * 1.421413741f;
-    series = series * t - 0.5f * 0.284496736f;
-    series = series * t + 0.5f * 0.254829592f;
-    const float tail = series * t * bell(x);
-    return x < 0.f ? tail : 1.f - tail;
+    return 0.5f * (1.f + erff(x * 0.7071067811865476f));
   }
 };
+
+// The same for 16-bit types, where erff would make the kernels bound by arithmetic: cdf(x) is
+// (1 + tanh(u)) / 2, with u an odd polynomial of degree five. The minimax fit is within 3e-5 of
+// GELU and 1e-04 of its derivative. Value and derivative are written to share most of their terms.
+struct FittedGelu {
+  __device__ __forceinline__ float value(float x, float factor) const {
+    return x * gate(x, factor);
+  }
+  __device__ __forceinline__ float backward(float x, float grad) const {
+    const float slope_of_u = (5.f * kQuintic * square(x) + 3.f * kCubic) * square(x) + kLinear;
+    return gate(x, grad) + value(x, grad) * (slope_of_u - slope_of_u * tanh_of_u(x));
+  }
+
+ private:
+  static constexpr float kLinear = 0.79748579f;
+  static constexpr float kCubic = 0.036987774f;
+  static constexpr float kQuintic = -3.4726432e-04f;
+
+  // Beyond this the polynomial would turn back, and tanh has long been 1.
+  __device__ __forceinline__ static float square(float x) { return fminf(x * x, 50.f); }
+  __device__ __forceinline__ static float tanh_of_u(float x) {
+    return fast_tanh(x * ((kQuintic * square(x) + kCubic) * square(x) + kLinear));
+  }
+  __device__ __forceinline__ static float gate(float x, float factor) {
+    return (0.5f * tanh_of_u(x) + 0.5f) * factor;
+  }
+};
+
+template <class T>
+using GeluErf = std::conditional_t<std::is_same_v<T, float>, ExactGelu, FittedGelu>;
 
 // The slope is taken on the small side, where 1 - sigmoid does not cancel.
 template <class T>
@@ -66,7 +84,9 @@ struct Sigmoid {
 // x * (1 + tanh(u)) / 2, which is x * sigmoid(2 u), with u = sqrt(2 / pi) * (x + 0.044715 x^3).
 template <class T>
 struct GeluTanh {
-  __device__ __forceinline__ float value(float x) const { return x * sigmoid_for<T>(argument(x)); }
+  __device__ __forceinline__ float value(float x, float factor) const {
+    return x * Sigmoid<T>(argument(x)).value * factor;
+  }
   __device__ __forceinline__ float backward(float x, float grad) const {
     const Sigmoid<T> gate(argument(x));
     return grad * (gate.value + x * gate.slope * (kLinear + 3.f * kCubic * x * x));
@@ -83,7 +103,9 @@ struct GeluTanh {
 
 template <class T>
 struct Silu {
-  __device__ __forceinline__ float value(float x) const { return x * sigmoid_for<T>(x); }
+  __device__ __forceinline__ float value(float x, float factor) const {
+    return x * Sigmoid<T>(x).value * factor;
+  }
   __device__ __forceinline__ float backward(float x, float grad) const {
     const Sigmoid<T> gate(x);
     return grad * (gate.value + x * gate.slope);

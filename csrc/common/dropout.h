@@ -17,9 +17,16 @@ constexpr int kKeepWordBits = 32;
 
 enum class DropoutSite : uint8_t { kAttention, kAttentionOutput, kActivation, kFeedForwardOutput };
 
+struct WordPlace {
+  int64_t row;
+  uint32_t word;
+};
+
 struct Dropout {
   static constexpr int kDigitsPerDraw = 4;
   static constexpr int kMostDraws = 8;
+  static constexpr uint32_t kPurposes = 4 * kMostDraws;       // a draw at a site
+  static constexpr uint64_t kPhiloxKey = 0x243F6A8885A308D3;  // any will do; these are digits of pi
 
   const uint64_t* seed = nullptr;  // on the device; null turns dropout off
   DropoutSite site = DropoutSite::kAttention;
@@ -27,8 +34,8 @@ struct Dropout {
   uint32_t threshold = 0;  // the rate in use is threshold / 16^draws
   float scale = 1.F;       // of survivors: 1 / (1 - the rate in use)
 
-  // Rounds `rate` to the fewest hexadecimal digits that move neither it nor 1 - rate by more than
-  // one part in 512.
+  // Rounds `rate` to the fewest hexadecimal digits that move it by at most 0.0016, and neither it
+  // nor 1 - rate by more than one part in 50. Each digit costs a draw.
   static Dropout with_rate(double rate, const uint64_t* seed, DropoutSite site) {
     if (rate <= 0) return {};
     Dropout dropout{.seed = seed, .site = site, .scale = 0.F};
@@ -40,7 +47,7 @@ struct Dropout {
       steps *= 1 << kDigitsPerDraw;
       rounded = std::min(std::round(rate * steps), steps - 1);
     } while (dropout.draws < kMostDraws &&
-             std::abs(rounded / steps - rate) > std::min(rate, 1 - rate) / 512);
+             std::abs(rounded / steps - rate) > std::min({rate / 50, (1 - rate) / 50, 0.0016}));
     dropout.threshold = static_cast<uint32_t>(rounded);
     dropout.scale = static_cast<float>(steps / (steps - rounded));
     return dropout;
@@ -50,31 +57,42 @@ struct Dropout {
 
   TILEFORMER_HOST_DEVICE uint64_t key() const { return active() ? *seed : 0; }
 
-  TILEFORMER_HOST_DEVICE uint32_t keep_word(uint64_t key, int64_t row, int64_t word) const {
-    uint32_t below = draws == 0 ? ~0U : 0U;
-    uint32_t digits = threshold;
-    // From the last digit to the first: a digit that differs from the rate's decides, and an equal
-    // one leaves the verdict of the later digits.
-    const auto compare = [&](uint32_t random) {
-      const uint32_t digit = 0U - (digits & 1U);
-      below = (~random & digit) | (below & (~random | digit));
-      digits >>= 1;
-    };
+  // Fills words[i] for `place_of(i)`. The generators run side by side, which hides their latency.
+  template <int kCount, class PlaceOf>
+  TILEFORMER_HOST_DEVICE void keep_words(uint64_t key, uint32_t (&words)[kCount],
+                                         PlaceOf place_of) const {
+    TILEFORMER_UNROLL
+    for (uint32_t& word : words) word = draws == 0 ? 0U : ~0U;
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
     for (int draw = 0; draw < draws; ++draw) {
       const uint32_t purpose = static_cast<uint32_t>(site) * kMostDraws + draw;
-      const PhiloxWords random =
-          philox({static_cast<uint32_t>(row), purpose, static_cast<uint32_t>(word),
-                  static_cast<uint32_t>(row >> 32)},
-                 key);
-      compare(random.x);
-      compare(random.y);
-      compare(random.z);
-      compare(random.w);
+      TILEFORMER_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        const WordPlace place = place_of(i);
+        // With the seed in the counter, the round keys are constants in the instructions.
+        const PhiloxWords random =
+            philox({static_cast<uint32_t>(place.row), static_cast<uint32_t>(key),
+                    place.word * kPurposes + purpose,
+                    static_cast<uint32_t>((key >> 32) + (place.row >> 32))},
+                   kPhiloxKey);
+        // From the last digit to the first: a digit that differs from the rate's decides, and an
+        // equal one leaves the verdict of the later digits.
+        int position = draw * kDigitsPerDraw;
+        TILEFORMER_UNROLL
+        for (const uint32_t bits : {random.x, random.y, random.z, random.w}) {
+          const uint32_t digit = 0U - (threshold >> position++ & 1U);
+          words[i] = (bits & ~digit) | (words[i] & (bits | ~digit));
+        }
+      }
     }
-    return ~below;
+  }
+
+  TILEFORMER_HOST_DEVICE uint32_t keep_word(uint64_t key, int64_t row, int64_t word) const {
+    uint32_t words[1];
+    keep_words(key, words, [&](int) { return WordPlace{row, static_cast<uint32_t>(word)}; });
+    return words[0];
   }
 };
 

@@ -6,13 +6,18 @@
 
 namespace tileformer {
 
+struct Unwritten {};  // asks for an accumulator that a product will overwrite
+
 template <int kRowCount, int kColumnCount>
 struct Accumulator {
   static constexpr int kRows = kRowCount;
   static constexpr int kColumns = kColumnCount;
   static constexpr int kLaneRows = kRows / 8;
   static constexpr int kLaneColumns = kColumns / 4;
-  float at[kLaneRows][kLaneColumns] = {};
+  float at[kLaneRows][kLaneColumns];
+
+  TILEFORMER_HOST_DEVICE Accumulator() : at{} {}
+  TILEFORMER_HOST_DEVICE explicit Accumulator(Unwritten) {}
 
   // Register `index` of the 16 x 8 atom in block row m and block column n.
   TILEFORMER_HOST_DEVICE float& atom(int m, int n, int index) {
@@ -29,6 +34,16 @@ struct Accumulator {
     }
   }
 };
+
+// Where the 8-column chunk lies that a lane holds after its quad has traded chunks `first` to
+// `first + 3`. Chunks are counted along the lane's first row, and on into its next.
+template <int kChunksPerRow>
+TILEFORMER_HOST_DEVICE TileCoordinate traded_chunk(unsigned lane, int first) {
+  const int along = first % kChunksPerRow + static_cast<int>(lane % 4);
+  const int wraps = first % kChunksPerRow + 4 > kChunksPerRow && along >= kChunksPerRow ? 1 : 0;
+  return {fragment_row(lane, first / kChunksPerRow + wraps),
+          (along - wraps * kChunksPerRow) * kChunk};
+}
 
 // 16 columns of operand A. A register holds the same pair of columns as an accumulator's
 // [i][2 * pair] and [i][2 * pair + 1], so one product's result feeds the next without moving.

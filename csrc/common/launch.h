@@ -21,8 +21,6 @@ inline void check_cuda(cudaError_t status, const char* action) {
                            " failed: " + cudaGetErrorString(status));
 }
 
-inline void check_launch(const char* kernel) { check_cuda(cudaGetLastError(), kernel); }
-
 inline unsigned grid_size(int64_t blocks) {
   require(blocks <= std::numeric_limits<int32_t>::max(),
           "the problem needs more than 2^31 - 1 thread blocks");
@@ -35,11 +33,12 @@ inline int current_device() {
   return device;
 }
 
-inline int multiprocessor_count() {
-  int count = 0;
-  check_cuda(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, current_device()),
-             "cudaDeviceGetAttribute");
-  return count;
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int value = 0;
+  check_cuda(cudaDeviceGetAttribute(&value, attribute, current_device()), "cudaDeviceGetAttribute");
+  return value;
 }
+
+inline int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
 }  // namespace tileformer

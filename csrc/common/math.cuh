@@ -27,6 +27,12 @@ __device__ __forceinline__ float fast_reciprocal(float x) {
   return result;
 }
 
+__device__ __forceinline__ float fast_tanh(float x) {
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // The precision of these two follows the output type: the special function unit's few lost bits
 // vanish when the result is rounded to 16 bits, but not in float32.
 template <class Output>

@@ -23,6 +23,23 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   }
 }
 
+template <class T>
+__device__ __forceinline__ float unpack_pair(uint32_t word, bool high) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __half2float(__ushort_as_half(high ? word >> 16 : word));
+  } else {
+    return __uint_as_float(high ? word & 0xffff0000U : word << 16);
+  }
+}
+
+// Without a branch, which would keep the compiler from overlapping the work on either side.
+__device__ __forceinline__ void store_global_if(bool wanted, void* target, const uint32_t* words) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0;\n"
+      "@wanted st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int{wanted}),
+      "l"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
 // Elements stay in their memory form until they are read. So a thread can start several loads
 // before it waits for the first, and 16-bit data takes half the registers.
 template <class T>
@@ -45,10 +62,8 @@ class Pack {
     const uint32_t word = words_[i / kPerWord];
     if constexpr (kPerWord == 1) {
       return __uint_as_float(word);
-    } else if constexpr (std::is_same_v<T, __half>) {
-      return __half2float(__ushort_as_half(i % 2 ? word >> 16 : word));
     } else {
-      return __uint_as_float(i % 2 ? word & 0xffff0000U : word << 16);
+      return unpack_pair<T>(word, i % 2);
     }
   }
 
@@ -95,6 +110,12 @@ class Pack {
         if (i < count) reinterpret_cast<Bits*>(target)[i] = bits;
       }
     }
+  }
+
+  // To aligned global memory.
+  __device__ __forceinline__ void store_if(bool wanted, T* target) const {
+#pragma unroll
+    for (int w = 0; w < kWords; w += 4) store_global_if(wanted, target + w * kPerWord, words_ + w);
   }
 
  private:

@@ -53,33 +53,43 @@ __device__ __forceinline__ int chunk_count(int64_t width) {
   return kHeld ? 1 : ceil_div(width, blockDim.x * kPackSize);
 }
 
-// The dropout factors of a thread's packs. Each lane of a quad draws the word of one row, and the
-// quad exchanges them; so whole warps must construct this together.
+// The dropout factors of a thread's packs. Each lane of a quad draws the word of one row in four,
+// and the quad exchanges them; so whole warps must construct this together.
 template <int kRows>
 class PackDropout {
-  static_assert(kRows <= kQuadSize);
-
  public:
   __device__ __forceinline__ PackDropout(const Dropout& dropout, const PackPlace<kRows>& place)
       : scale_(dropout.scale) {
+#pragma unroll
+    for (uint32_t& bits : bits_) bits = dropout.active() ? 0U : ~0U;
     if (!dropout.active()) return;
     const int lane = threadIdx.x % kQuadSize;
-    const uint32_t word = dropout.keep_word(dropout.key(), place.first_row + lane,
-                                            static_cast<uint64_t>(place.column) / kKeepWordBits);
-    bits_ = 0;
+    uint32_t words[kFours];
+    dropout.keep_words(dropout.key(), words, [&](int four) {
+      return WordPlace{place.first_row + four * kQuadSize + lane,
+                       static_cast<uint32_t>(static_cast<uint64_t>(place.column) / kKeepWordBits)};
+    });
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const uint32_t row_word = __shfl_sync(kWholeWarp, word, r, kQuadSize);
-      bits_ |= (row_word >> lane * kPackSize & 0xff) << r * kPackSize;
+      const uint32_t row_word =
+          __shfl_sync(kWholeWarp, words[r / kQuadSize], r % kQuadSize, kQuadSize);
+      bits_[r / kQuadSize] |= (row_word >> lane * kPackSize & 0xff) << r % kQuadSize * kPackSize;
     }
   }
 
   __device__ __forceinline__ float factor(int r, int i) const {
-    return bits_ >> (r * kPackSize + i) & 1 ? scale_ : 0.f;
+    return bits_[r / kQuadSize] >> (r % kQuadSize * kPackSize + i) & 1 ? scale_ : 0.f;
+  }
+
+  // Row r + 4 becomes row r, for a loop that is not unrolled.
+  __device__ __forceinline__ void move_up_four_rows() {
+#pragma unroll
+    for (int four = 1; four < kFours; ++four) bits_[four - 1] = bits_[four];
   }
 
  private:
-  uint32_t bits_ = ~0U;
+  static constexpr int kFours = ceil_div(kRows, kQuadSize);
+  uint32_t bits_[kFours];
   float scale_;
 };
 

@@ -8,7 +8,7 @@
 
 namespace tileformer {
 
-enum class AttentionKind : uint8_t { kMaterialised, kPortable };
+enum class AttentionKind : uint8_t { kMaterialised, kPortable, kHopper };
 
 // Each has four axes, and broadcasts to [batch, heads, queries, keys].
 using MaybeMasks = std::array<MaybeTensor, kMaskCount>;

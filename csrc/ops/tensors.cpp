@@ -1,5 +1,7 @@
 #include "ops/tensors.h"
 
+#include <ATen/Context.h>
+#include <ATen/cuda/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <c10/cuda/CUDAStream.h>
 #include <c10/util/accumulate.h>
@@ -19,7 +21,11 @@ DType kernel_dtype(ScalarType dtype) {
 }
 
 Tensor allocate(at::IntArrayRef sizes, ScalarType dtype) {
-  return at::empty(sizes, at::TensorOptions(at::kCUDA).dtype(dtype));
+  // The dispatcher costs more than the allocation, and adds only deterministic mode's NaN fill.
+  if (at::globalContext().deterministicAlgorithms()) {
+    return at::empty(sizes, at::TensorOptions(at::kCUDA).dtype(dtype));
+  }
+  return at::detail::empty_cuda(sizes, dtype, at::Device(at::kCUDA), std::nullopt);
 }
 
 Tensor allocate_rows(const Tensor& like, int64_t width, ScalarType dtype) {
@@ -54,6 +60,11 @@ void check_shape(const Tensor& tensor, const char* name, at::IntArrayRef sizes) 
 void check_dtype(const Tensor& tensor, const char* name, ScalarType dtype) {
   TORCH_CHECK(!tensor.defined() || tensor.scalar_type() == dtype, "tileformer: ", name,
               " has dtype ", tensor.scalar_type(), ", but must have the input's dtype, ", dtype);
+}
+
+Tensor draw_seed(const Tensor& like) {
+  const OpScope scope(like);
+  return allocate({1}, at::kLong).random_();
 }
 
 Dropout dropout_at(DropoutSite site, double rate, const Tensor& seed) {

@@ -58,6 +58,9 @@ void check_device(const Tensor& tensor, const char* name);
 void check_shape(const Tensor& tensor, const char* name, at::IntArrayRef sizes);
 void check_dtype(const Tensor& tensor, const char* name, ScalarType dtype);
 
+// One int64 from the generator of `like`'s device, on that device.
+Tensor draw_seed(const Tensor& like);
+
 // `seed` is one int64 on the device; a rate of 0 needs none.
 Dropout dropout_at(DropoutSite site, double rate, const Tensor& seed);
 

@@ -1,8 +1,11 @@
 #include "ops/tiled_attention.h"
 
+#include <ATen/Context.h>
+
 #include <limits>
 
 #include "kernels/attention/attention.h"
+#include "kernels/attention/hopper/hopper.h"
 
 namespace tileformer {
 namespace {
@@ -108,17 +111,46 @@ class Problem {
   std::array<Tensor, kMaskCount> cells_;
 };
 
-template <class PerQuery>
-Tensor allocate_per_query(const Tensor& query) {
-  return allocate_rows(query, sizeof(PerQuery) / sizeof(float), at::kFloat);
+Tensor allocate_statistics(const Tensor& query) {
+  return allocate_rows(query, sizeof(SoftmaxStatistics) / sizeof(float), at::kFloat);
+}
+
+// TMA cannot describe an empty tensor, so the portable kernels write the zeros of those problems.
+bool runs_on_hopper(const AttentionSetting& setting, const AttentionParams& p) {
+  return setting.kind == AttentionKind::kHopper &&
+         std::min({p.batch, p.heads, p.queries.length, p.keys.length, p.head_size, p.value_size}) >
+             0;
+}
+
+Tensor allocate_scratch(size_t bytes) {
+  return bytes == 0 ? Tensor() : allocate({static_cast<int64_t>(bytes)}, at::kByte);
+}
+
+void launch_forward(const AttentionSetting& setting, const AttentionParams& params) {
+  if (!runs_on_hopper(setting, params)) return portable::launch_forward(params, current_stream());
+  const Tensor scratch = allocate_scratch(hopper::forward_scratch_bytes(params));
+  hopper::launch_forward(params, address(scratch), current_stream());
+}
+
+void launch_backward(const AttentionSetting& setting, AttentionBackwardParams params) {
+  const AttentionParams& p = params.forward;
+  if (runs_on_hopper(setting, p)) {
+    const bool repeatable = at::globalContext().deterministicAlgorithms();
+    const Tensor scratch = allocate_scratch(hopper::backward_scratch_bytes(p, repeatable));
+    return hopper::launch_backward(params, repeatable, address(scratch), current_stream());
+  }
+  const Tensor terms = allocate_scratch(sizeof(QueryTerms) * p.batch * p.heads * p.queries.length);
+  params.query_terms = static_cast<QueryTerms*>(address(terms));
+  portable::launch_query_gradient(params, current_stream());
+  portable::launch_key_gradient(params, current_stream());
 }
 
 }  // namespace
 
 Tensor tiled_forward(const HeadTensors& tensors, const AttentionSetting& setting, bool save) {
-  Tensor statistics = save ? allocate_per_query<SoftmaxStatistics>(tensors.query) : Tensor();
+  Tensor statistics = save ? allocate_statistics(tensors.query) : Tensor();
   const Problem problem(tensors, Staged::output(tensors.out), setting, statistics);
-  portable::launch_forward(problem.params(), current_stream());
+  launch_forward(setting, problem.params());
   problem.out().write_back();
   return statistics;
 }
@@ -130,12 +162,8 @@ void tiled_backward(const HeadTensors& tensors, const Tensor& statistics,
   const Staged grad_query = Staged::output(gradients.query);
   const Staged grad_key = Staged::output(gradients.key);
   const Staged grad_value = Staged::output(gradients.value);
-  const Tensor query_terms = allocate_per_query<QueryTerms>(tensors.query);
-  const AttentionBackwardParams params{
-      problem.params(), grad_out.view(),   grad_query.view(),
-      grad_key.view(),  grad_value.view(), static_cast<QueryTerms*>(address(query_terms))};
-  portable::launch_query_gradient(params, current_stream());
-  portable::launch_key_gradient(params, current_stream());
+  launch_backward(setting, {problem.params(), grad_out.view(), grad_query.view(), grad_key.view(),
+                            grad_value.view()});
   grad_query.write_back();
   grad_key.write_back();
   grad_value.write_back();

@@ -7,6 +7,7 @@ _Maybe = Tensor | None
 _Maybes = Sequence[Tensor | None]
 
 LARGEST_TILED_HEAD: int
+LARGEST_HOPPER_HEAD: int
 
 class Activation(Enum):
     identity = 0
@@ -18,6 +19,7 @@ class Activation(Enum):
 class AttentionKind(Enum):
     materialised = 0
     portable = 1
+    hopper = 2
 
 class DropoutSite(Enum):
     attention = 0
@@ -83,6 +85,7 @@ def attention_backward(
 def batched_product(
     a: Tensor, transpose_a: bool, b: Tensor, transpose_b: bool, alpha: float, /
 ) -> Tensor: ...
+def draw_seed(like: Tensor, /) -> Tensor: ...
 def layer_forward(
     input: Tensor,
     parameters: _Maybes,

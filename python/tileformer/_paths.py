@@ -53,7 +53,7 @@ def choose(
     elif attention is None:
         choice = Choice(path, "the kernels serve this call")
     else:
-        kind, reason = attention_kind(autocast_dtype() or input.dtype, attention)
+        kind, reason = _attention_kind(input, attention)
         choice = Choice(path, reason, kind)
     if settings.observer is not None and module is not None:
         settings.observer(module, choice)
@@ -77,18 +77,23 @@ def unusual_tensor(tensors: Iterable[Tensor | None]) -> str | None:
     return None
 
 
-def attention_kind(dtype: torch.dtype, call: AttentionCall) -> tuple[str, str]:
+def _attention_kind(input: Tensor, call: AttentionCall) -> tuple[str, str]:
     """The kind that serves this call, and why."""
     pinned = settings.attention
     if pinned == "materialised":
         return pinned, "use_attention pins it"
-    untiled_because = _why_not_tiled(dtype, call)
+    untiled_because = _why_not_tiled(autocast_dtype() or input.dtype, call)
     if untiled_because is not None:
         kind, reason = "materialised", untiled_because
-    elif pinned == "hopper":
-        kind, reason = "portable", "this build has no Hopper kernels"
+    elif pinned == "portable":
+        kind, reason = pinned, "use_attention pins it"
+    elif not _build.is_hopper(input.get_device()):
+        kind, reason = "portable", "the GPU's compute capability is not 9.0"
+    elif call.head_size > _C.LARGEST_HOPPER_HEAD:
+        kind = "portable"
+        reason = f"the head size, {call.head_size}, is over {_C.LARGEST_HOPPER_HEAD}"
     else:
-        kind, reason = "portable", "the kernels serve this call"
+        kind, reason = "hopper", "the kernels serve this call"
     if pinned not in ("auto", kind):
         _depart(f"using {kind} attention instead of {pinned}, because {reason}", warn=True)
     return kind, reason

@@ -12,6 +12,10 @@ class Pinned(NamedTuple):
     kind: str
     dtype: torch.dtype
 
+    def require_head_size(self, size):
+        if self.kind == "hopper" and size > 128:
+            pytest.skip("the Hopper kernels serve head sizes to 128")
+
 
 each_kind = pytest.mark.parametrize(
     "pinned",
@@ -20,6 +24,8 @@ each_kind = pytest.mark.parametrize(
         Pinned("materialised", torch.bfloat16),
         Pinned("portable", torch.bfloat16),
         Pinned("portable", torch.float16),
+        Pinned("hopper", torch.bfloat16),
+        Pinned("hopper", torch.float16),
     ],
     ids=lambda pinned: f"{pinned.kind}-{short(pinned.dtype)}",
     indirect=True,

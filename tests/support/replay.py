@@ -5,13 +5,12 @@ import math
 import torch
 
 from tileformer import _C
-from tileformer._autograd.support import draw_seed
 
 
 def next_seed():
     """The seed that the next call will draw."""
     with torch.random.fork_rng(devices=[torch.cuda.current_device()]):
-        return draw_seed(torch.device("cuda"))
+        return _C.draw_seed(torch.empty(0, device="cuda"))
 
 
 def dropout_factors(site, rate, seed, shape):

@@ -3,6 +3,7 @@
 // their columns in registers.
 #include "common/activation.cuh"
 #include "common/dispatch.cuh"
+#include "common/launch.cuh"
 #include "common/row_teams.cuh"
 #include "kernels/activation/activation.h"
 
@@ -16,6 +17,7 @@ RowTeams teams_for(int64_t width) { return RowTeams::across(width, kWarpSize); }
 template <class X, class Y, bool kWhole>
 __global__ void __launch_bounds__(kStackedBlockThreads)
     bias_activation_dropout_forward(const ActivationForwardParams params, unsigned chunks) {
+  await_earlier_kernels();
   constexpr int kRows = rows_per_thread(sizeof(Y));
   const ActivationProblem& p = params.problem;
   const ThreadPacks<kRows, kWhole> packs(blockIdx.x / chunks, blockIdx.x % chunks, p.rows, p.width);
@@ -33,7 +35,7 @@ __global__ void __launch_bounds__(kStackedBlockThreads)
       float y[kPackSize];
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) {
-        y[i] = residual[r][i] + activation.value(x[r][i] + bias[i]) * dropout.factor(r, i);
+        y[i] = residual[r][i] + activation.value(x[r][i] + bias[i], dropout.factor(r, i));
       }
       packs.store(r, Pack<Y>(y), params.y, p.width);
     }
@@ -43,6 +45,7 @@ __global__ void __launch_bounds__(kStackedBlockThreads)
 template <class X, class Y, bool kWhole>
 __global__ void __launch_bounds__(kStackedBlockThreads, kBackwardBlocksPerMultiprocessor)
     bias_activation_dropout_backward(const ActivationBackwardParams params, unsigned chunks) {
+  await_earlier_kernels();
   constexpr int kRows = rows_per_thread(sizeof(Y));
   using Packs = ThreadPacks<kRows, kWhole>;
   const ActivationProblem& p = params.problem;
@@ -100,11 +103,11 @@ void launch_activation_forward(const ActivationForwardParams& params, cudaStream
       p.width % kPackSize == 0 && vector_aligned(p.x, p.bias.data, params.residual, params.y);
   with_type_pair(p.x_dtype, p.y_dtype, [&](auto x, auto y) {
     with_flag(whole, [&](auto is_whole) {
-      bias_activation_dropout_forward<decltype(x), decltype(y), is_whole()>
-          <<<blocks, block_shape(shape), 0, stream>>>(params, chunks);
+      launch_kernel("bias_activation_dropout_forward",
+                    bias_activation_dropout_forward<decltype(x), decltype(y), is_whole()>,
+                    {blocks, block_shape(shape)}, stream, params, chunks);
     });
   });
-  check_launch("bias_activation_dropout_forward");
 }
 
 void launch_activation_backward(const ActivationBackwardParams& params, cudaStream_t stream) {
@@ -118,11 +121,11 @@ void launch_activation_backward(const ActivationBackwardParams& params, cudaStre
       vector_aligned(p.x, p.bias.data, params.grad_y, params.grad_x, params.bias_partials);
   with_type_pair(p.x_dtype, p.y_dtype, [&](auto x, auto y) {
     with_flag(whole, [&](auto is_whole) {
-      bias_activation_dropout_backward<decltype(x), decltype(y), is_whole()>
-          <<<blocks, block_shape(shape), 0, stream>>>(params, chunks);
+      launch_kernel("bias_activation_dropout_backward",
+                    bias_activation_dropout_backward<decltype(x), decltype(y), is_whole()>,
+                    {blocks, block_shape(shape)}, stream, params, chunks);
     });
   });
-  check_launch("bias_activation_dropout_backward");
 }
 
 }  // namespace tileformer

@@ -31,6 +31,7 @@ struct SequenceAxis {
   // For packed tokens, [batch + 1] on the device: sequence b is the rows from starts[b] to
   // starts[b + 1], and batch strides are not used. Null otherwise.
   const int32_t* starts = nullptr;
+  int packed_rows = 0;  // starts[batch]
 };
 
 // What a mask holds in each square of kMaskCell scores, so that a kernel can skip a tile, or skip
@@ -93,7 +94,8 @@ struct AttentionBackwardParams {
   HeadTensor grad_query;
   HeadTensor grad_key;
   HeadTensor grad_value;
-  QueryTerms* query_terms = nullptr;  // scratch, [batch, heads, queries.length]
+  QueryTerms* query_terms =
+      nullptr;  // the portable kernels' scratch, [batch, heads, queries.length]
 };
 
 // The shape of the summary that mask `index` needs; the caller allocates its cells.

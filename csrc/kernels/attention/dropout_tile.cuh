@@ -16,15 +16,18 @@ struct DropoutTile {
   template <int kThreads>
   TILEFORMER_HOST_DEVICE void draw(unsigned thread, const Dropout& dropout, uint64_t key,
                                    int64_t first_row, unsigned first_key) {
+    constexpr int kAll = kWords * kQueries;
+    if (kThreads > kAll && thread >= kAll) return;
+    uint32_t own[ceil_div(kAll, kThreads)];
+    dropout.keep_words(key, own, [&](int i) {
+      const unsigned index = i * kThreads + thread;
+      return WordPlace{first_row + index % kQueries, first_key / kKeepWordBits + index / kQueries};
+    });
     TILEFORMER_UNROLL
-    for (int first = 0; first < kWords * kQueries; first += kThreads) {
-      const unsigned index = first + thread;
-      if (kWords * kQueries % kThreads != 0 && index >= kWords * kQueries) break;
-      const unsigned word = index / kQueries;
-      const unsigned query = index % kQueries;
-      words[word][query] =
-          dropout.keep_word(key, first_row + query, first_key / kKeepWordBits + word) >>
-          first_key % kKeepWordBits;
+    for (int i = 0; i < ceil_div(kAll, kThreads); ++i) {
+      const unsigned index = i * kThreads + thread;
+      if (index < kAll)
+        words[index / kQueries][index % kQueries] = own[i] >> first_key % kKeepWordBits;
     }
   }
 

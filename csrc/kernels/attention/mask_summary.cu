@@ -1,5 +1,5 @@
 // One block looks at one cell of a mask.
-#include "common/launch.h"
+#include "common/launch.cuh"
 #include "common/score_mask.cuh"
 #include "kernels/attention/attention.h"
 
@@ -10,6 +10,7 @@ constexpr int kRowsAtOnce = 4;
 
 __global__ void __launch_bounds__(kMaskCell* kRowsAtOnce)
     summarise_mask(const ScoreMask mask, const MaskSummary summary, int queries, int keys) {
+  await_earlier_kernels();
   const unsigned cell_row = blockIdx.x / summary.key_cells;
   const unsigned matrix = cell_row / summary.query_cells;
   const int key = blockIdx.x % summary.key_cells * kMaskCell + threadIdx.x;
@@ -50,9 +51,8 @@ void launch_mask_summaries(const AttentionParams& p, cudaStream_t stream) {
     if (p.masking.masks[index].data == nullptr) continue;
     const MaskSummary& s = p.summaries[index];
     const unsigned cells = grid_size(int64_t{s.batch} * s.heads * s.query_cells * s.key_cells);
-    summarise_mask<<<cells, dim3(kMaskCell, kRowsAtOnce), 0, stream>>>(
-        p.masking.masks[index], s, p.queries.length, p.keys.length);
-    check_launch("summarise_mask");
+    launch_kernel("summarise_mask", summarise_mask, {cells, dim3(kMaskCell, kRowsAtOnce)}, stream,
+                  p.masking.masks[index], s, p.queries.length, p.keys.length);
   }
 }
 

@@ -39,6 +39,12 @@ class HeadMasking {
     return p_.masking.causal ? max(0, first_key - p_.masking.causal_offset) : 0;
   }
 
+  // For queries from `first_query` on, `apply` changes no score of an existing key before this one.
+  __device__ __forceinline__ int end_of_plain_keys(int first_query) const {
+    if (scales_first(p_)) return 0;
+    return p_.masking.causal ? first_query + p_.masking.causal_offset + 1 : INT_MAX;
+  }
+
   // Whether any of these scores exists and survives causality.
   __device__ __forceinline__ bool reaches(Span queries, Span keys) const {
     return queries.begin < queries_ && keys.begin < end_key(queries.end);
@@ -57,7 +63,7 @@ class HeadMasking {
   }
 
   // `scores` are a warp's, from (first_row, first_column) on. Its rows are queries, or keys if
-  // kTransposed. Rows past the end are left as they are, since their results are never stored.
+  // kTransposed. Queries past the end may be left as they are: their results are never stored.
   template <bool kTransposed, class Scores>
   __device__ __forceinline__ void apply(Scores& scores, int first_row, int first_column,
                                         TileNeeds needs) const {
@@ -70,30 +76,21 @@ class HeadMasking {
 
 #pragma unroll 1
     for (int m = 0; needs >> m != 0; ++m) {
-      if (!(needs >> m & 1)) continue;
-      const ScoreMask& mask = p_.masking.masks[m];
-      const int64_t row_stride = kTransposed ? mask.key_stride : mask.query_stride;
-      const int64_t column_stride = kTransposed ? mask.query_stride : mask.key_stride;
-      const int64_t origin = mask.head_offset(batch_, head_);
-      with_mask_reader(mask, [&](auto bias_at) {
-        scores.for_each([&](int i, int j, float& score) {
-          const int row = min(first_row + fragment_row(lane, i), rows - 1);
-          const int column = min(first_column + fragment_column(lane, j), columns - 1);
-          score += bias_at(origin + row * row_stride + column * column_stride);
-        });
-      });
+      if (needs >> m & 1)
+        add_mask<kTransposed>(scores, p_.masking.masks[m], first_row, first_column);
     }
 
     const int last_key = kTransposed ? first_row + Scores::kRows : first_column + Scores::kColumns;
     const bool crosses_diagonal =
         p_.masking.causal &&
         last_key - 1 > (kTransposed ? first_column : first_row) + p_.masking.causal_offset;
-    if (!crosses_diagonal && first_column + Scores::kColumns <= columns) return;
+    if (!crosses_diagonal && first_column + Scores::kColumns <= columns && last_key <= keys_)
+      return;
     const int own_column = first_column + fragment_column(lane, 0);
     scores.for_each([&](int i, int j, float& score) {
       const int row = first_row + fragment_row(lane, i);
       const int begin = kTransposed ? first_query(row) : 0;
-      const int end = kTransposed ? columns : end_key(row + 1);
+      const int end = kTransposed ? (row < rows ? columns : 0) : end_key(row + 1);
       // Relative to the lane's first column, so that each comparison is with a constant.
       const int column = fragment_column(0, j);
       if (column < begin - own_column || column >= end - own_column) score = -INFINITY;
@@ -101,6 +98,45 @@ class HeadMasking {
   }
 
  private:
+  // A few columns at a time, in a real loop: given all the reads at once, the compiler starts them
+  // all, and spills. Past the end of an axis, the last element is read again.
+  template <bool kTransposed, class Scores>
+  __device__ __forceinline__ void add_mask(Scores& scores, const ScoreMask& mask, int first_row,
+                                           int first_column) const {
+    constexpr int kAtOnce = Scores::kLaneColumns < 8 ? Scores::kLaneColumns : 8;
+    const unsigned lane = threadIdx.x % kWarpSize;
+    const int last_row = (kTransposed ? keys_ : queries_) - 1;
+    const int last_column = (kTransposed ? queries_ : keys_) - 1;
+    const int64_t row_stride = kTransposed ? mask.key_stride : mask.query_stride;
+    const int64_t column_stride = kTransposed ? mask.query_stride : mask.key_stride;
+#pragma unroll
+    for (int i = 0; i < Scores::kLaneRows; ++i) {
+      if (i > 0 && row_stride == 0) break;  // the first row's biases have gone to all
+      const int64_t row_start = mask.head_offset(batch_, head_) +
+                                min(first_row + fragment_row(lane, i), last_row) * row_stride;
+      const int batch_size = column_stride == 0 ? Scores::kLaneColumns : kAtOnce;
+#pragma unroll 1
+      for (int first = 0; first < Scores::kLaneColumns; first += batch_size) {
+        float biases[kAtOnce];
+        with_mask_reader(mask, [&](auto bias_at) {
+#pragma unroll
+          for (int j = 0; j < kAtOnce; ++j) {
+            const int column = first_column + 4 * first + fragment_column(lane, j);
+            biases[j] = bias_at(row_start + min(column, last_column) * column_stride);
+          }
+        });
+#pragma unroll
+        for (int batch = 0; batch < Scores::kLaneColumns; batch += kAtOnce) {
+          if (batch != first && column_stride != 0) continue;
+          scores.for_each([&](int row, int j, float& score) {
+            const bool in_row = row == i || (i == 0 && row_stride == 0);
+            if (in_row && j >= batch && j < batch + kAtOnce) score += biases[j - batch];
+          });
+        }
+      }
+    }
+  }
+
   __device__ __forceinline__ int cell_flags(const MaskSummary& s, Span queries, Span keys) const {
     const int64_t matrix = int64_t{min(batch_, s.batch - 1)} * s.heads + min(head_, s.heads - 1);
     const int last_row = min((queries.end - 1) / kMaskCell, s.query_cells - 1);

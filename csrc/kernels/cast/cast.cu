@@ -1,5 +1,6 @@
 // The jobs' blocks are numbered one job after the other; a thread converts one pack.
 #include "common/dispatch.cuh"
+#include "common/launch.cuh"
 #include "common/pack.cuh"
 #include "kernels/cast/cast.h"
 
@@ -14,6 +15,7 @@ TILEFORMER_HOST_DEVICE int64_t blocks_of(const CastJob& job) {
 
 template <class Target>
 __global__ void __launch_bounds__(kThreads) cast_operands(const __grid_constant__ CastParams p) {
+  await_earlier_kernels();
   int64_t block = blockIdx.x;
   const CastJob* job = p.jobs;
   while (block >= blocks_of(*job)) block -= blocks_of(*job++);
@@ -33,9 +35,9 @@ void launch_cast(const CastParams& p, cudaStream_t stream) {
   for (int i = 0; i < p.job_count; ++i) blocks += blocks_of(p.jobs[i]);
   if (blocks == 0) return;
   with_type(p.target_dtype, [&](auto target) {
-    cast_operands<decltype(target)><<<grid_size(blocks), kThreads, 0, stream>>>(p);
+    launch_kernel("cast_operands", cast_operands<decltype(target)>, {grid_size(blocks), kThreads},
+                  stream, p);
   });
-  check_launch("cast_operands");
 }
 
 }  // namespace tileformer

@@ -5,6 +5,7 @@
 // The blocks stay resident and stride over the rows. Each sums the three vector gradients of its
 // own rows in registers and writes them once, so there are no atomics and the order is fixed.
 #include "common/dispatch.cuh"
+#include "common/launch.cuh"
 #include "common/row_teams.cuh"
 #include "kernels/norm/norm.h"
 
@@ -32,6 +33,7 @@ struct VectorGradients {
 
 template <class Branch, class Stream, class GradY, bool kHeld>
 __global__ void __launch_bounds__(kLargestTeam, 1) layer_norm_backward(const NormBackwardParams p) {
+  await_earlier_kernels();
   constexpr int kRows = rows_per_thread(sizeof(Stream));
   using Packs = ThreadPacks<kRows, kHeld>;
   const int chunks = chunk_count<kHeld>(p.width);
@@ -139,10 +141,9 @@ void launch_norm_backward(const NormBackwardParams& p, cudaStream_t stream) {
       const auto kernel = p.grad_y_dtype == p.branch_dtype
                               ? layer_norm_backward<Branch, Stream, Branch, is_held()>
                               : layer_norm_backward<Branch, Stream, Stream, is_held()>;
-      kernel<<<blocks, block_shape(shape), 0, stream>>>(p);
+      launch_kernel("layer_norm_backward", kernel, {blocks, block_shape(shape)}, stream, p);
     });
   });
-  check_launch("layer_norm_backward");
 }
 
 }  // namespace tileformer

@@ -2,6 +2,7 @@
 // one-pass form E[z^2] - E[z]^2 would cancel when the mean is far from zero. A row that is wider
 // than its team is read again for each pass.
 #include "common/dispatch.cuh"
+#include "common/launch.cuh"
 #include "common/row_teams.cuh"
 #include "kernels/norm/norm.h"
 
@@ -33,6 +34,7 @@ __device__ __forceinline__ void load_z(Pack<Stream> (&z)[kRows], const NormForwa
 template <class Branch, class Stream, bool kHeld>
 __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
     layer_norm_forward(const NormForwardParams p) {
+  await_earlier_kernels();
   constexpr int kRows = rows_per_thread(sizeof(Stream));
   const int chunks = chunk_count<kHeld>(p.width);
   const float inverse_width = 1.f / p.width;
@@ -108,12 +110,12 @@ void launch_norm_forward(const NormForwardParams& p, cudaStream_t stream) {
                                              p.bias.data, p.z, p.y_as_stream, p.y_as_branch);
   with_type_pair(p.branch_dtype, p.stream_dtype, [&](auto branch, auto residual) {
     with_flag(held, [&](auto is_held) {
-      layer_norm_forward<decltype(branch), decltype(residual), is_held()>
-          <<<grid_size(shape.steps(p.rows, rows_per_thread(sizeof(residual)))), block_shape(shape),
-             0, stream>>>(p);
+      launch_kernel(
+          "layer_norm_forward", layer_norm_forward<decltype(branch), decltype(residual), is_held()>,
+          {grid_size(shape.steps(p.rows, rows_per_thread(sizeof(residual)))), block_shape(shape)},
+          stream, p);
     });
   });
-  check_launch("layer_norm_forward");
 }
 
 }  // namespace tileformer

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "common/integer.h"
-#include "common/launch.h"
+#include "common/launch.cuh"
 #include "kernels/reduce/column_sums.h"
 
 namespace tileformer {
@@ -16,6 +16,7 @@ constexpr int kWarps = 16;
 
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     column_sums(const __grid_constant__ ColumnSumParams p) {
+  await_earlier_kernels();
   const ColumnSumJob& job = p.jobs[blockIdx.y];
   const int64_t first_column = int64_t{blockIdx.x} * kWarpSize;
   if (first_column >= job.width) return;
@@ -55,8 +56,7 @@ void launch_column_sums(const ColumnSumParams& p, cudaStream_t stream) {
   for (int i = 0; i < p.job_count; ++i) widest = std::max(widest, p.jobs[i].width);
   if (widest == 0) return;
   const dim3 grid(grid_size(ceil_div(widest, kWarpSize)), p.job_count);
-  column_sums<<<grid, dim3(kWarpSize, kWarps), 0, stream>>>(p);
-  check_launch("column_sums");
+  launch_kernel("column_sums", column_sums, {grid, dim3(kWarpSize, kWarps)}, stream, p);
 }
 
 }  // namespace tileformer

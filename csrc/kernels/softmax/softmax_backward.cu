@@ -1,5 +1,6 @@
 // With g = grad_dropped times the dropout factor: grad_logits = probs * (g - sum(probs * g)).
 #include "common/dispatch.cuh"
+#include "common/launch.cuh"
 #include "common/row_teams.cuh"
 #include "kernels/softmax/softmax.h"
 
@@ -10,6 +11,7 @@ constexpr int kRows = 2;
 
 template <class Score, class Prob, bool kHeld>
 __global__ void __launch_bounds__(kLargestTeam, 2) softmax_backward(const SoftmaxBackwardParams p) {
+  await_earlier_kernels();
   using Packs = ThreadPacks<kRows, kHeld>;
   const int chunks = chunk_count<kHeld>(p.shape.width);
   Pack<Prob> probs[kRows];
@@ -61,11 +63,11 @@ void launch_softmax_backward(const SoftmaxBackwardParams& p, cudaStream_t stream
                     vector_aligned(p.grad_dropped, p.probs, p.grad_logits);
   with_type_pair(matrix.prob_dtype, matrix.score_dtype, [&](auto prob, auto score) {
     with_flag(held, [&](auto is_held) {
-      softmax_backward<decltype(score), decltype(prob), is_held()>
-          <<<grid_size(shape.steps(matrix.rows, kRows)), block_shape(shape), 0, stream>>>(p);
+      launch_kernel("softmax_backward",
+                    softmax_backward<decltype(score), decltype(prob), is_held()>,
+                    {grid_size(shape.steps(matrix.rows, kRows)), block_shape(shape)}, stream, p);
     });
   });
-  check_launch("softmax_backward");
 }
 
 }  // namespace tileformer

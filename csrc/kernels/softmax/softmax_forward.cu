@@ -1,6 +1,7 @@
 // Three passes over registers: the maximum, the sum of exponentials, the quotient. A row that is
 // wider than its team is read again for each pass.
 #include "common/dispatch.cuh"
+#include "common/launch.cuh"
 #include "common/math.cuh"
 #include "common/row_teams.cuh"
 #include "common/score_mask.cuh"
@@ -61,6 +62,7 @@ __device__ __forceinline__ void load_logits(float (&logits)[kRows][kPackSize],
 template <class Score, class Prob, bool kHeld>
 __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
     softmax_forward(const __grid_constant__ SoftmaxForwardParams p) {
+  await_earlier_kernels();
   const int chunks = chunk_count<kHeld>(p.shape.width);
   const auto packs_of = [&](int chunk) {
     return ThreadPacks<kRows, kHeld>(blockIdx.x, chunk, p.shape.rows, p.shape.width);
@@ -131,11 +133,10 @@ void launch_softmax_forward(const SoftmaxForwardParams& p, cudaStream_t stream) 
                     vector_aligned(p.scores, p.probs, p.dropped);
   with_type_pair(matrix.prob_dtype, matrix.score_dtype, [&](auto prob, auto score) {
     with_flag(held, [&](auto is_held) {
-      softmax_forward<decltype(score), decltype(prob), is_held()>
-          <<<grid_size(shape.steps(matrix.rows, kRows)), block_shape(shape), 0, stream>>>(p);
+      launch_kernel("softmax_forward", softmax_forward<decltype(score), decltype(prob), is_held()>,
+                    {grid_size(shape.steps(matrix.rows, kRows)), block_shape(shape)}, stream, p);
     });
   });
-  check_launch("softmax_forward");
 }
 
 }  // namespace tileformer

@@ -1,5 +1,6 @@
 // A thread moves one run of features: 16 bytes where the layout allows, otherwise one element.
 #include "common/dispatch.cuh"
+#include "common/launch.cuh"
 #include "kernels/transform/transform.h"
 
 namespace tileformer {
@@ -34,6 +35,7 @@ template <class T, int kLength, class Index>
 __global__ void __launch_bounds__(kThreads)
     transform_0213(const HeadLayout layout, const Run<T, kLength>* by_token,
                    const Run<T, kLength>* bias, Run<T, kLength>* by_head) {
+  await_earlier_kernels();
   move_runs<Index>(
       layout, [&](const HeadCoordinates& at) { return by_token[layout.offset_by_token(at)]; },
       [&](const HeadCoordinates& at, Run<T, kLength> run) {
@@ -49,6 +51,7 @@ __global__ void __launch_bounds__(kThreads)
 template <class Element, class Index>
 __global__ void __launch_bounds__(kThreads)
     transform4d_0213(const HeadLayout layout, const Element* by_head, Element* by_token) {
+  await_earlier_kernels();
   move_runs<Index>(
       layout, [&](const HeadCoordinates& at) { return by_head[layout.offset_by_head(at)]; },
       [&](const HeadCoordinates& at, Element run) { by_token[layout.offset_by_token(at)] = run; });
@@ -78,19 +81,18 @@ void launch_transform_0213(const TransformParams& p, cudaStream_t stream) {
   with_runs(p, [&]<class T, int kLength, class Index>(Run<T, kLength> run, Index,
                                                       const HeadLayout& layout, unsigned blocks) {
     using Element = decltype(run);
-    transform_0213<T, kLength, Index><<<blocks, kThreads, 0, stream>>>(
-        layout, static_cast<const Element*>(p.source), static_cast<const Element*>(p.bias),
-        static_cast<Element*>(p.target));
-    check_launch("transform_0213");
+    launch_kernel("transform_0213", transform_0213<T, kLength, Index>, {blocks, kThreads}, stream,
+                  layout, static_cast<const Element*>(p.source),
+                  static_cast<const Element*>(p.bias), static_cast<Element*>(p.target));
   });
 }
 
 void launch_transform4d_0213(const TransformParams& p, cudaStream_t stream) {
   with_runs(p, [&](auto run, auto index, const HeadLayout& layout, unsigned blocks) {
     using Element = decltype(run);
-    transform4d_0213<Element, decltype(index)><<<blocks, kThreads, 0, stream>>>(
-        layout, static_cast<const Element*>(p.source), static_cast<Element*>(p.target));
-    check_launch("transform4d_0213");
+    launch_kernel("transform4d_0213", transform4d_0213<Element, decltype(index)>,
+                  {blocks, kThreads}, stream, layout, static_cast<const Element*>(p.source),
+                  static_cast<Element*>(p.target));
   });
 }
 

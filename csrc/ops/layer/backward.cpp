@@ -98,15 +98,9 @@ class Backward {
     differentiate_weight(kDownWeight, grad_branch, hidden);
     if (!through_feed_forward_ && !wants({kUpWeight, kUpBias})) return {};
 
-    const Tensor grad = project_gradient(grad_branch, operand(kDownWeight));
-    Elementwise step{.x = hidden,
-                     .activation = call_.options().activation,
-                     .dropout = call_.dropout(DropoutSite::kActivation)};
-    if (saved_[kPreActivation]) {
-      step.x = saved(kPreActivation);
-      step.bias = call_.parameter(kUpBias);
-    }
-    differentiate_elementwise(step, grad, grad, vector_gradient(kUpBias), vectors_);
+    const Tensor grad = differentiate_activation(
+        grad_branch, operand(kDownWeight), call_.activation_step(),
+        {hidden, saved(kActivationTrace)}, vector_gradient(kUpBias), vectors_);
     differentiate_weight(kUpWeight, grad, saved(kFeedForwardInput));
     if (!through_feed_forward_) return {};
     return project_gradient(grad, operand(kUpWeight), grad_stream);

@@ -1,6 +1,7 @@
 // What the layer's forward and backward both work out from their arguments.
 #pragma once
 
+#include "ops/feed_forward.h"
 #include "ops/layer/layer.h"
 
 namespace tileformer::layer {
@@ -50,6 +51,10 @@ class Call {
 
   Dropout dropout(DropoutSite site) const {
     return dropout_at(site, options_.dropout.at(static_cast<size_t>(site)), seed_);
+  }
+
+  ActivationStep activation_step() const {
+    return {parameter(kUpBias), options_.activation, dropout(DropoutSite::kActivation)};
   }
 
   // Views of packed QKV and of the context, both by token.

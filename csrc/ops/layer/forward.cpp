@@ -1,6 +1,5 @@
 // Each block ends in a GEMM without its bias. The bias, dropout and the residual sum belong to the
-// kernel that follows: a norm, or at the end of a pre-norm layer an elementwise pass.
-#include "ops/activation.h"
+// norm that follows, or at the end of a pre-norm layer to the GEMM's epilogue.
 #include "ops/cast.h"
 #include "ops/layer/call.h"
 #include "ops/linear.h"
@@ -40,9 +39,9 @@ class Forward {
     norm(kNorm1, joined(stream, attention(attention_input), kAttentionEnd), middle);
 
     const Tensor& operand = middle.y_as_branch.defined() ? middle.y_as_branch : middle.y_as_stream;
-    const NormInputs sum = joined(middle.y_as_stream, feed_forward(operand), kFeedForwardEnd);
+    const Tensor branch = project(hidden(operand), operands_[kDownWeight]);
     const NormOutputs last{.y_as_stream = like(stream)};
-    norm(kNorm2, sum, last);
+    norm(kNorm2, joined(middle.y_as_stream, branch, kFeedForwardEnd), last);
     return last.y_as_stream;
   }
 
@@ -53,12 +52,9 @@ class Forward {
     const NormOutputs middle{.z = like(stream), .y_as_branch = as_operand(stream)};
     norm(kNorm2, sum, middle);
 
-    const Elementwise end{.x = feed_forward(middle.y_as_branch),
-                          .bias = call_.parameter(kFeedForwardEnd.bias),
-                          .dropout = call_.dropout(kFeedForwardEnd.site)};
-    Tensor output = like(stream);
-    apply_elementwise(end, middle.z, output);
-    return output;
+    return add_projection(middle.z, hidden(middle.y_as_branch), operands_[kDownWeight],
+                          call_.parameter(kFeedForwardEnd.bias),
+                          call_.dropout(kFeedForwardEnd.site));
   }
 
   Tensor attention(const Tensor& input) {
@@ -89,16 +85,13 @@ class Forward {
     return to_tokens(context.unsqueeze(0), options.batch_first);
   }
 
-  Tensor feed_forward(const Tensor& input) {
-    const Elementwise step{project(input, operands_[kUpWeight]), call_.parameter(kUpBias),
-                           call_.options().activation, call_.dropout(DropoutSite::kActivation)};
-    const bool in_place = !save_ || step.activation == Activation::kRelu;
-    const Tensor hidden = in_place ? step.x : like(step.x);
-    apply_elementwise(step, {}, hidden);
+  Tensor hidden(const Tensor& input) {
+    const Activated activated =
+        activate_projection(input, operands_[kUpWeight], call_.activation_step(), save_);
     keep(kFeedForwardInput, input);
-    if (!in_place) keep(kPreActivation, step.x);
-    keep(kHidden, hidden);
-    return project(hidden, operands_[kDownWeight]);
+    keep(kActivationTrace, activated.trace);
+    keep(kHidden, activated.hidden);
+    return activated.hidden;
   }
 
   NormInputs joined(const Tensor& stream, const Tensor& branch, BranchEnd end) const {

@@ -41,7 +41,7 @@ enum Saved : uint8_t {
   kSoftmax,  // statistics for tiled attention, probabilities for materialised
   kDroppedProbs,
   kFeedForwardInput,
-  kPreActivation,  // without its bias; absent for ReLU, whose output shows its gate
+  kActivationTrace,  // see Activated
   kHidden,
   kNorm1Input,
   kNorm1Statistics,

@@ -8,7 +8,6 @@ from torch import Tensor
 from .. import _C
 from .._masks import Masks
 from .support import (
-    draw_seed,
     mask_gradient,
     masks_to_save,
     needs_gradient,
@@ -69,7 +68,7 @@ def attention(
     if scale is None:
         scale = max(query.size(3), 1) ** -0.5
     options = _C.AttentionOptions(KINDS[kind], scale, dropout, masks.causal, true_keeps)
-    seed = draw_seed(query.device) if dropout else None
+    seed = _C.draw_seed(query) if dropout else None
     if needs_gradient((query, key, value, masks.padding, masks.general)):
         tiled = kind != "materialised"
         out, weights = _Attention.apply(

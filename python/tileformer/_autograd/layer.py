@@ -9,7 +9,6 @@ from torch import Tensor
 from .. import _C
 from .._masks import Masks
 from .support import (
-    draw_seed,
     mask_gradient,
     masks_to_save,
     needs_gradient,
@@ -52,7 +51,7 @@ def fused_layer(
     options: _C.LayerOptions,
     has_dropout: bool,
 ) -> Tensor:
-    seed = draw_seed(input.device) if has_dropout else None
+    seed = _C.draw_seed(input) if has_dropout else None
     if needs_gradient((input, *parameters, masks.padding, masks.general)):
         return _EncoderLayer.apply(*parameters, input, *masks_to_save(masks), seed, options)
     return _C.layer_forward(input, parameters, masks[:2], seed, options, False)[0]

@@ -41,11 +41,6 @@ def cast_for_autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(t.to(dtype) if t.dtype in KERNEL_DTYPES else t for t in tensors)
 
 
-def draw_seed(device: torch.device) -> Tensor:
-    """From the device's generator, so that checkpointing and CUDA graphs treat it like any draw."""
-    return torch.randint(-(2**63), 2**63 - 1, (1,), device=device)
-
-
 def masks_to_save(masks: Masks) -> tuple[Tensor | None, Tensor | None]:
     """Copies the masks that stock copies, which users may therefore overwrite before backward."""
     padding, general = masks.padding, masks.general

@@ -9,6 +9,7 @@ namespace {
 template <class Traits, class T>
 __global__ void __launch_bounds__(kThreads, Traits::kBlocks)
     attention_forward(const __grid_constant__ AttentionParams p) {
+  await_earlier_kernels();
   using Scores = typename Traits::Scores;
   const QueryBlock<Traits, T> block(p);
   if (block.rows() <= 0) return;
@@ -19,7 +20,7 @@ __global__ void __launch_bounds__(kThreads, Traits::kBlocks)
   typename Traits::Result out;
   OnlineSoftmax<Scores::kLaneRows> softmax(HeadMasking::score_unit(p));
   const auto accumulate = [&](Scores& scores, int stage) {
-    softmax.absorb(scores, out);
+    softmax.template absorb<Traits::kStep>(scores, out);
     if (p.dropout.active()) {
       scores.for_each([&](int i, int j, float& prob) {
         if (!shared.keep_bits[stage].keeps(warp_row, lane, i, j)) prob = 0.f;

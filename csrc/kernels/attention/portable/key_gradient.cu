@@ -41,6 +41,7 @@ __device__ __forceinline__ void differentiate_softmax(Scores& scores, Scores& gr
 template <class Traits, class T>
 __global__ void __launch_bounds__(kThreads, Traits::kBlocks)
     attention_key_gradient(const __grid_constant__ AttentionBackwardParams params) {
+  await_earlier_kernels();
   using Resident = typename Traits::ResidentTile;
   using Streamed = typename Traits::StreamedTile;
   constexpr int kStep = Traits::kStep;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/dispatch.cuh"
+#include "common/launch.cuh"
 #include "kernels/attention/portable/traits.cuh"
 
 namespace tileformer::portable {
@@ -23,14 +24,7 @@ template <class Traits, class Params>
 void launch(void (*kernel)(Params), const char* name, int64_t blocks, const Params& params,
             cudaStream_t stream) {
   constexpr int kBytes = sizeof(typename Traits::template Storage<uint16_t>);
-  constexpr int kBytesWithoutAsking = 48 * 1024;
-  if (blocks == 0) return;
-  if (kBytes > kBytesWithoutAsking) {
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
-               name);
-  }
-  kernel<<<grid_size(blocks), kThreads, kBytes, stream>>>(params);
-  check_launch(name);
+  launch_kernel(name, kernel, {grid_size(blocks), kThreads, kBytes}, stream, params);
 }
 
 }  // namespace tileformer::portable

@@ -13,26 +13,10 @@
 namespace tileformer::portable {
 namespace {
 
-// The dot product of one row of each matrix, by the four lanes of a quad.
-template <int kColumns, class T>
-__device__ __forceinline__ float dot_over_quad(const GlobalMatrix<T>& a, const GlobalMatrix<T>& b,
-                                               int row) {
-  float sum = 0.f;
-#pragma unroll
-  for (int first = 0; first < kColumns; first += kQuadSize * kPackSize) {
-    const int column = first + lane_index() % kQuadSize * kPackSize;
-    const int count = row < a.rows && column < a.columns ? kPackSize : 0;
-    const auto left = Pack<T>::template load<true>(a.from(row, column).data, count);
-    const auto right = Pack<T>::template load<true>(b.from(row, column).data, count);
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i) sum += left[i] * right[i];
-  }
-  return reduce_over_quad(sum, Sum{});
-}
-
 template <class Traits, class T>
 __global__ void __launch_bounds__(kThreads, Traits::kBlocks)
     attention_query_gradient(const __grid_constant__ AttentionBackwardParams params) {
+  await_earlier_kernels();
   using Scores = typename Traits::Scores;
   using Streamed = typename Traits::StreamedTile;
   const AttentionParams& p = params.forward;

@@ -1,0 +1,109 @@
+// A ring of shared-memory stages that one role fills and others use, in step through mbarriers.
+#pragma once
+
+#include <cute/arch/util.hpp>
+
+#include "common/integer.h"
+
+namespace tileformer::hopper {
+
+class Barrier {
+ public:
+  __device__ __forceinline__ void initialise(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
+
+  __device__ __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // The phase then also waits for this many bytes from TMA.
+  __device__ __forceinline__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  __device__ __forceinline__ void arrive_as_warp() {
+    __syncwarp();
+    if (threadIdx.x % kWarpSize == 0) arrive();
+  }
+
+  // At the same barrier in another block of the cluster, or in this one.
+  __device__ __forceinline__ void arrive_in_block(unsigned rank) {
+    asm volatile(
+        "{ .reg .b32 remote;\n"
+        "mapa.shared::cluster.u32 remote, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address()),
+        "r"(rank)
+        : "memory");
+  }
+
+  __device__ __forceinline__ void wait(uint32_t parity) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  __device__ __forceinline__ uint64_t* word() { return &word_; }
+
+ private:
+  __device__ __forceinline__ uint32_t address() { return cute::cast_smem_ptr_to_uint(&word_); }
+
+  uint64_t word_;
+};
+
+// After the barriers are initialised, and before the block or cluster synchronises.
+__device__ __forceinline__ void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Ordinary stores to shared memory need this before wgmma reads them.
+__device__ __forceinline__ void fence_for_async_readers() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+template <int kStages>
+class Ring {
+ public:
+  // Each thread keeps its own.
+  struct Position {
+    int stage = 0;
+    uint32_t lap = 0;  // its parity
+
+    __device__ __forceinline__ void advance() {
+      if (++stage == kStages) stage = 0, lap ^= 1;
+    }
+  };
+
+  __device__ __forceinline__ void initialise(int fillers, int users) {
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) {
+      full_[stage].initialise(fillers);
+      empty_[stage].initialise(users);
+    }
+  }
+
+  __device__ __forceinline__ Barrier& full(Position at) { return full_[at.stage]; }
+  __device__ __forceinline__ Barrier& empty(Position at) { return empty_[at.stage]; }
+
+  // On the first lap this passes at once.
+  __device__ __forceinline__ void await_empty(Position at) { empty(at).wait(at.lap ^ 1); }
+  __device__ __forceinline__ void await_full(Position at) { full(at).wait(at.lap); }
+
+  // By a whole warp that has finished with the stage.
+  __device__ __forceinline__ void release(Position& at) {
+    empty(at).arrive_as_warp();
+    at.advance();
+  }
+
+ private:
+  Barrier full_[kStages];
+  Barrier empty_[kStages];
+};
+
+}  // namespace tileformer::hopper

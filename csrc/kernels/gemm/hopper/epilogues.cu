@@ -1,0 +1,154 @@
+// What the fused GEMM does with a warp's 16 rows of a tile.
+#include "common/activation.cuh"
+#include "kernels/gemm/hopper/kernel.cuh"
+
+namespace tileformer::hopper {
+namespace {
+
+// Calls `visit(row, product, other)` for each row, with the same row of a matrix in global memory.
+// That is read kAhead rows ahead, and its first rows are on their way while the product is formed.
+template <int kAhead, class T, class Element, class Visit>
+__device__ __forceinline__ void stream_rows(const ProductRows<T>& rows, const Element* next,
+                                            Visit visit) {
+  const int count = rows.count();
+  Pack<Element> ahead[kAhead];
+  const auto fetch = [&](int row) {
+    ahead[row % kAhead] = Pack<Element>::template load<true>(next, row < count ? kPackSize : 0);
+    next += rows.width();
+  };
+#pragma unroll
+  for (int row = 0; row < kAhead; ++row) fetch(row);
+  rows.await();
+#pragma unroll
+  for (int row = 0; row < kWarpRows; ++row) {
+    const Pack<T> product = rows.read(row);
+    if (row + 1 == kWarpRows) rows.release();
+    visit(row, product, ahead[row % kAhead]);
+    if (row + kAhead < kWarpRows) fetch(row + kAhead);
+  }
+}
+
+template <bool kSlope>
+struct Activate : ActivationEpilogue {
+  static constexpr bool kBackward = false;
+
+  template <class T>
+  __device__ __forceinline__ void finish(const ProductRows<T>& rows) const {
+    constexpr int kRows = 4;  // at a time
+    auto keep = rows.dropout(dropout);
+    float own_bias[kPackSize];
+    rows.load_vector(own_bias, bias);
+    T* gHidden = rows.template in<T>(hidden);
+    T* gSlope = rows.template in<T>(slope);
+    const int count = rows.count();
+    const auto activate_rows = [&](auto function, auto drops) {
+      rows.await();
+#pragma unroll 1
+      for (int first = 0; first < kWarpRows; first += kRows, keep.move_up_four_rows()) {
+        Pack<T> products[kRows];
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) products[r] = rows.read(first + r);
+        if (first + kRows == kWarpRows) rows.release();
+
+#pragma unroll
+        for (int r = 0; r < kRows; ++r, gHidden += rows.width(), gSlope += rows.width()) {
+          float values[kPackSize], slopes[kPackSize];
+#pragma unroll
+          for (int i = 0; i < kPackSize; ++i) {
+            const float x = products[r][i] + own_bias[i];
+            const float factor = drops ? keep.factor(r, i) : 1.f;
+            values[i] = function.value(x, factor);
+            slopes[i] = function.backward(x, factor);
+          }
+          Pack<T>(values).store_if(first + r < count, gHidden);
+          if constexpr (kSlope) Pack<T>(slopes).store_if(first + r < count, gSlope);
+        }
+      }
+    };
+    with_activation<T>(activation, [&](auto function) {
+      dropout.active() ? activate_rows(function, std::true_type{})
+                       : activate_rows(function, std::false_type{});
+    });
+  }
+};
+
+struct Differentiate : SlopeEpilogue {
+  static constexpr bool kBackward = true;
+
+  template <class T>
+  __device__ __forceinline__ void finish(const ProductRows<T>& rows) const {
+    constexpr int kAhead = 6;
+    const T* gSlope = rows.template in<T>(slope);
+    T* gGrad = rows.template in<T>(grad);
+    const int count = rows.count();
+    float sums[kPackSize] = {};
+    const auto multiply_rows = [&](auto apply) {
+      stream_rows<kAhead>(rows, gSlope,
+                          [&](int row, const Pack<T>& product, const Pack<T>& slopes) {
+                            float grads[kPackSize];
+#pragma unroll
+                            for (int i = 0; i < kPackSize; ++i)
+                              sums[i] += grads[i] = apply(slopes[i], product[i]);
+                            Pack<T>(grads).store_if(row < count, gGrad);
+                            gGrad += rows.width();
+                          });
+    };
+    if (gated) {
+      multiply_rows([&](float hidden, float g) { return Relu{}.backward(hidden, g * gate_scale); });
+    } else {
+      multiply_rows([](float slope, float g) { return slope * g; });
+    }
+    if (bias_partials != nullptr) rows.store_column_sums(sums, bias_partials);
+  }
+};
+
+template <class Stream>
+struct AddResidual : ResidualEpilogue {
+  static constexpr bool kBackward = false;
+
+  template <class T>
+  __device__ __forceinline__ void finish(const ProductRows<T>& rows) const {
+    float own_bias[kPackSize];
+    rows.load_vector(own_bias, bias);
+    Stream* gOut = rows.template in<Stream>(out);
+    const int count = rows.count();
+    const auto keep = rows.dropout(dropout);
+    stream_rows<rows_per_thread(sizeof(Stream))>(
+        rows, rows.template in<Stream>(residual),
+        [&](int row, const Pack<T>& product, const Pack<Stream>& stream) {
+          float sums[kPackSize];
+#pragma unroll
+          for (int i = 0; i < kPackSize; ++i) {
+            sums[i] = stream[i] + (product[i] + own_bias[i]) * keep.factor(row, i);
+          }
+          Pack<Stream>(sums).store_if(row < count, gOut);
+          gOut += rows.width();
+        });
+  }
+};
+
+}  // namespace
+
+void launch_gemm(const GemmOperands& p, const ActivationEpilogue& epilogue, cudaStream_t stream) {
+  with_half_type(p.dtype, [&]<class T>(T) {
+    with_flag(epilogue.slope != nullptr, [&](auto has_slope) {
+      launch_fused_gemm<T>("fused_gemm", p, Activate<has_slope()>{epilogue}, stream);
+    });
+  });
+}
+
+void launch_gemm(const GemmOperands& p, const SlopeEpilogue& epilogue, cudaStream_t stream) {
+  with_half_type(p.dtype, [&]<class T>(T) {
+    launch_fused_gemm<T>("fused_gemm", p, Differentiate{epilogue}, stream);
+  });
+}
+
+void launch_gemm(const GemmOperands& p, const ResidualEpilogue& epilogue, cudaStream_t stream) {
+  with_half_type(p.dtype, [&]<class T>(T) {
+    epilogue.stream_dtype == p.dtype
+        ? launch_fused_gemm<T>("fused_gemm", p, AddResidual<T>{epilogue}, stream)
+        : launch_fused_gemm<T>("fused_gemm", p, AddResidual<float>{epilogue}, stream);
+  });
+}
+
+}  // namespace tileformer::hopper

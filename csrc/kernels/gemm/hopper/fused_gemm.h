@@ -1,0 +1,61 @@
+// GEMMs for compute capability 9.0 with the elementwise pass that follows them fused in. Matrices
+// are contiguous and 16-byte aligned; n and k are positive multiples of 8.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "common/activation.h"
+#include "common/dropout.h"
+#include "common/dtype.h"
+
+namespace tileformer::hopper {
+
+constexpr int kGemmTileRows = 128;
+constexpr int kGemmTileColumns = 256;
+
+struct GemmOperands {
+  DType dtype = DType::kBFloat16;
+  int m = 0;
+  int n = 0;
+  int k = 0;
+  const void* a = nullptr;       // [m, k]
+  const void* weight = nullptr;  // [n, k] in a forward, [k, n] in a backward
+};
+
+// hidden = dropout(activation(a @ weight^T + bias))
+struct ActivationEpilogue {
+  AnyVector bias;
+  Activation activation = Activation::kIdentity;
+  Dropout dropout;
+  void* hidden = nullptr;
+  // Optional: hidden's derivative, dropout included. It is all that the backward needs, and shares
+  // its exponential with the value.
+  void* slope = nullptr;
+};
+
+// grad = (a @ weight) * slope
+struct SlopeEpilogue {
+  const void* slope = nullptr;
+  // For ReLU, `slope` is hidden itself, and the slope is `gate_scale` wherever that is positive.
+  bool gated = false;
+  float gate_scale = 1.F;
+  void* grad = nullptr;
+  float* bias_partials = nullptr;  // optional, [ceil(m / kGemmTileRows), n]: grad's column sums
+};
+
+// out = residual + dropout(a @ weight^T + bias)
+struct ResidualEpilogue {
+  AnyVector bias;
+  Dropout dropout;
+  DType stream_dtype = DType::kFloat32;  // of these two: the operands' or float32
+  const void* residual = nullptr;
+  void* out = nullptr;
+};
+
+void launch_gemm(const GemmOperands& operands, const ActivationEpilogue& epilogue,
+                 cudaStream_t stream);
+void launch_gemm(const GemmOperands& operands, const SlopeEpilogue& epilogue, cudaStream_t stream);
+void launch_gemm(const GemmOperands& operands, const ResidualEpilogue& epilogue,
+                 cudaStream_t stream);
+
+}  // namespace tileformer::hopper

@@ -1,0 +1,238 @@
+// A resident block has five warpgroups:
+//
+//   the producer        one thread streams both operands in by TMA
+//   two multiply groups each accumulate 64 x 256 with wgmma, round it into shared memory, and go
+//                       straight on to the next tile
+//   two epilogue groups finish that tile meanwhile, in whole rows with 16-byte accesses
+//
+// So the tensor cores wait only for the rounding, however much arithmetic the epilogue has. An
+// epilogue warp takes its 16 rows from one multiply warp, through their own pair of barriers.
+#pragma once
+
+#include "common/dispatch.cuh"
+#include "common/hopper/group_mma.cuh"
+#include "common/hopper/roles.cuh"
+#include "common/hopper/tma.cuh"
+#include "common/launch.cuh"
+#include "common/row_teams.cuh"
+#include "kernels/gemm/hopper/tiles.cuh"
+
+namespace tileformer::hopper {
+
+constexpr int kTileWarps =
+    kGemmTileRows / kWarpRows;  // that multiply, and as many for the epilogue
+constexpr int kGemmThreads = (2 * kTileWarps + kGroupWarps) * kWarpSize;
+
+template <class T>
+struct GemmStorage {
+  T input[kGemmStages][InputTile::kSize];
+  T weight[kGemmStages][ForwardWeightTile::kSize];
+  T product[ProductTile::kSize];
+  float column_sums[2][kTileWarps][kGemmTileColumns];
+  Ring<kGemmStages> operands;
+  Ring<1> rows[kTileWarps];
+};
+
+struct GemmLaunch {
+  CUtensorMap input, weight;
+  int m, n, k;
+  TileOrder order;
+
+  template <class Body>
+  __device__ __forceinline__ void for_each_tile(Body body) const {
+    const int clusters = gridDim.x / kClusterSize;
+#pragma unroll 1
+    for (int index = blockIdx.x / kClusterSize; index < order.size(); index += clusters) {
+      body(order.corner(index, blockIdx.x % kClusterSize));
+    }
+  }
+};
+
+// An epilogue warp's 16 rows of a tile. A lane has one pack of columns in each.
+template <class T>
+class ProductRows {
+ public:
+  __device__ __forceinline__ ProductRows(const GemmLaunch& launch, int warp, TileCoordinate corner,
+                                         Ring<1>::Position position)
+      : launch_(launch), warp_(warp), corner_(corner), position_(position) {}
+
+  __device__ __forceinline__ int width() const { return launch_.n; }
+  __device__ __forceinline__ int column() const {
+    return corner_.column + lane_index() * kPackSize;
+  }
+  __device__ __forceinline__ int first_row() const { return corner_.row + warp_ * kWarpRows; }
+
+  // How many of the rows exist in this lane's columns; possibly more than 16, or fewer than none.
+  __device__ __forceinline__ int count() const {
+    return column() < launch_.n ? launch_.m - first_row() : 0;
+  }
+
+  // The lane's pack in the first row of an [m, n] matrix.
+  template <class Element>
+  __device__ __forceinline__ Element* in(const void* matrix) const {
+    return static_cast<Element*>(const_cast<void*>(matrix)) + int64_t{first_row()} * launch_.n +
+           column();
+  }
+
+  __device__ __forceinline__ void load_vector(float (&values)[kPackSize],
+                                              const AnyVector& vector) const {
+    load_floats<true>(values, vector, column(), column() < launch_.n ? kPackSize : 0);
+  }
+
+  __device__ __forceinline__ PackDropout<kWarpRows> dropout(const Dropout& site) const {
+    return {site, PackPlace<kWarpRows>{first_row(), column()}};
+  }
+
+  // Rows are read between these two calls.
+  __device__ __forceinline__ void await() const { ring().await_full(position_); }
+  __device__ __forceinline__ void release() const { ring().empty(position_).arrive_as_warp(); }
+
+  __device__ __forceinline__ Pack<T> read(int row) const {
+    const int offset = typename ProductTile::Layout{}(
+        static_cast<unsigned>(warp_ * kWarpRows + row), lane_index() * kPackSize);
+    return Pack<T>::template load<true>(shared().product + offset, kPackSize);
+  }
+
+  // Adds up every warp's sums into the tile's row of `partials`. With two buffers in turn, one
+  // barrier a tile is enough.
+  __device__ __forceinline__ void store_column_sums(const float (&sums)[kPackSize],
+                                                    float* partials) const {
+    static_assert(kTileWarps * kWarpSize == kGemmTileColumns);
+    auto& by_warp = shared().column_sums[position_.lap];
+    Pack<float>(sums).store<true>(&by_warp[warp_][lane_index() * kPackSize], kPackSize);
+    asm volatile("bar.sync 1, %0;" ::"n"(kTileWarps * kWarpSize) : "memory");
+    const int own = warp_ * kWarpSize + lane_index();
+    float total = 0.f;
+#pragma unroll
+    for (const auto& of_warp : by_warp) total += of_warp[own];
+    if (corner_.row < launch_.m && corner_.column + own < launch_.n) {
+      partials[int64_t{corner_.row / kGemmTileRows} * launch_.n + corner_.column + own] = total;
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static GemmStorage<T>& shared() {
+    return shared_storage<GemmStorage<T>>();
+  }
+  __device__ __forceinline__ Ring<1>& ring() const { return shared().rows[warp_]; }
+
+  const GemmLaunch& launch_;
+  int warp_;
+  TileCoordinate corner_;
+  Ring<1>::Position position_;
+};
+
+// Each block of the cluster loads its own input, and half of the weights for both.
+template <class T, bool kBackward>
+__device__ __forceinline__ void stream_operands(const GemmLaunch& launch) {
+  constexpr int kBoxes = ForwardWeightTile::kSize / WeightBox::kSize / kClusterSize;
+  GemmStorage<T>& shared = shared_storage<GemmStorage<T>>();
+  Ring<kGemmStages>::Position at;
+  launch.for_each_tile([&](TileCoordinate corner) {
+#pragma unroll 1
+    for (int k = 0; k < launch.k; k += kGemmDepth, at.advance()) {
+      Barrier& full = shared.operands.full(at);
+      shared.operands.await_empty(at);
+      full.arrive_expecting(kTileBytes<InputTile> + kTileBytes<ForwardWeightTile>);
+      load_tile<InputTile>(shared.input[at.stage], launch.input, {k, corner.row}, full);
+#pragma unroll
+      for (int i = 0; i < kBoxes; ++i) {
+        const int box = blockIdx.x % kClusterSize * kBoxes + i;
+        const int n = corner.column + box * WeightBox::kRows;
+        broadcast_box<kClusterSize>(shared.weight[at.stage] + box * WeightBox::kSize, launch.weight,
+                                    kBackward ? TensorPlace{n, k} : TensorPlace{k, n}, full);
+      }
+    }
+  });
+  // The other block's warps still arrive on this one's barriers, which must outlive that.
+  for (int stage = 0; stage < kGemmStages; ++stage, at.advance()) shared.operands.await_empty(at);
+}
+
+// In two halves: ptxas takes a wgmma 256 wide only where every thread starts with 154 registers.
+template <class T, bool kBackward>
+__device__ __forceinline__ void multiply_tiles(const GemmLaunch& launch, int warp) {
+  constexpr int kHalf = kGemmTileColumns / 2;
+  using Weights =
+      std::conditional_t<kBackward, ByColumns<T, BackwardWeightTile>, ByRows<T, ForwardWeightTile>>;
+  GemmStorage<T>& shared = shared_storage<GemmStorage<T>>();
+  Ring<kGemmStages>::Position at;
+  Ring<1>::Position rows;
+  const auto put = [&](const GroupResult<kHalf>& half, int column) {
+    RegisterOperand<T, kHalf> rounded;
+    rounded.round_from(half);
+    rounded.template store<ProductTile>(shared.product, {warp * kWarpRows, column});
+  };
+  launch.for_each_tile([&](TileCoordinate) {
+    GroupResult<kHalf> left(Unwritten{}), right(Unwritten{});
+#pragma unroll 1
+    for (int k = 0; k < launch.k; k += kGemmDepth, at.advance()) {
+      const ByRows<T, InputTile> input(shared.input[at.stage], warp / kGroupWarps * kGroupRows);
+      shared.operands.await_full(at);
+      start_product<kGemmDepth>(left, input, Weights(shared.weight[at.stage]), k > 0);
+      start_product<kGemmDepth>(right, input, Weights(shared.weight[at.stage], kHalf), k > 0);
+      await_products();  // the other group's products keep the tensor cores busy
+      if (lane_index() < kClusterSize) shared.operands.empty(at).arrive_in_block(lane_index());
+    }
+    pin(left), pin(right);
+    shared.rows[warp].await_empty(rows);
+    put(left, 0), put(right, kHalf);
+    shared.rows[warp].full(rows).arrive_as_warp();
+    rows.advance();
+  });
+}
+
+// `Epilogue` has `kBackward`, and `finish(const ProductRows<T>&)`.
+template <class T, class Epilogue>
+__global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(kGemmThreads, 1)
+    fused_gemm(const __grid_constant__ GemmLaunch launch,
+               const __grid_constant__ Epilogue epilogue) {
+  constexpr int kRegistersAtLaunch = 96;
+  GemmStorage<T>& shared = shared_storage<GemmStorage<T>>();
+  if (threadIdx.x == 0) {
+    shared.operands.initialise(1, kClusterSize * kTileWarps);
+    for (Ring<1>& rows : shared.rows) rows.initialise(1, 1);
+    publish_barriers();
+  }
+  cute::cluster_sync();
+  await_earlier_kernels();
+
+  const int warp = warp_index();
+  if (warp < kTileWarps) {
+    set_register_count<160, kRegistersAtLaunch>();
+    multiply_tiles<T, Epilogue::kBackward>(launch, warp);
+  } else if (warp < 2 * kTileWarps) {
+    set_register_count<64, kRegistersAtLaunch>();
+    Ring<1>::Position position;
+    launch.for_each_tile([&](TileCoordinate corner) {
+      epilogue.finish(ProductRows<T>(launch, warp - kTileWarps, corner, position));
+      position.advance();
+    });
+  } else {
+    set_register_count<32, kRegistersAtLaunch>();
+    if (warp == 2 * kTileWarps && cute::elect_one_sync()) {
+      stream_operands<T, Epilogue::kBackward>(launch);
+    }
+  }
+}
+
+template <class T, class Epilogue>
+void launch_fused_gemm(const char* name, const GemmOperands& p, const Epilogue& epilogue,
+                       cudaStream_t stream) {
+  if (p.m == 0) return;
+  const auto matrix = [](const void* data, int64_t rows, int64_t columns) {
+    return StridedTensor{data, {columns, rows, 1, 1}, {columns, columns, columns}};
+  };
+  const GemmLaunch launch{tile_map<InputTile>(matrix(p.a, p.m, p.k)),
+                          tile_map<WeightBox>(Epilogue::kBackward ? matrix(p.weight, p.k, p.n)
+                                                                  : matrix(p.weight, p.n, p.k)),
+                          p.m,
+                          p.n,
+                          p.k,
+                          TileOrder::of(p.m, p.n, p.k)};
+  const int clusters = std::min(launch.order.size(), multiprocessor_count() / kClusterSize);
+  launch_kernel(name, fused_gemm<T, Epilogue>,
+                {clusters * kClusterSize, kGemmThreads, sizeof(GemmStorage<T>)}, stream, launch,
+                epilogue);
+}
+
+}  // namespace tileformer::hopper

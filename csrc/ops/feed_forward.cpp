@@ -1,0 +1,87 @@
+#include "ops/feed_forward.h"
+
+#include <ATen/cuda/CUDAContextLight.h>
+
+#include "kernels/gemm/hopper/fused_gemm.h"
+#include "ops/linear.h"
+
+namespace tileformer {
+namespace {
+
+constexpr int64_t kLargestFusedExtent = int64_t{1} << 30;
+
+// The product's sizes if the fused kernel takes it, and is the faster way. A forward and its
+// backward get the same answer, since their sizes are the same.
+std::optional<hopper::GemmOperands> fused_operands(const Tensor& a, const Tensor& weight,
+                                                   int64_t n) {
+  const cudaDeviceProp& gpu = *at::cuda::getCurrentDeviceProperties();
+  const int64_t m = row_count(a);
+  const int64_t k = a.size(-1);
+  const int64_t tiles = ceil_div(m, hopper::kGemmTileRows) * ceil_div(n, hopper::kGemmTileColumns);
+  const bool addressable =
+      k > 0 && (k | n) % 8 == 0 && std::max({m, n, k, tiles}) <= kLargestFusedExtent;
+  if (gpu.major != 9 || a.scalar_type() == at::kFloat || !addressable) return {};
+  if (tiles < 64) return {};
+  return hopper::GemmOperands{dtype_of(a),         static_cast<int>(m), static_cast<int>(n),
+                              static_cast<int>(k), address(a),          address(weight)};
+}
+
+}  // namespace
+
+Activated activate_projection(const Tensor& input, const Tensor& weight, const ActivationStep& step,
+                              bool save) {
+  const bool traced = save && step.activation != Activation::kRelu;
+  const auto like_product = [&] {
+    return allocate_rows(input, weight.size(0), input.scalar_type());
+  };
+  if (const auto operands = fused_operands(input, weight, weight.size(0))) {
+    Activated result{like_product(), traced ? like_product() : Tensor()};
+    hopper::launch_gemm(
+        *operands,
+        hopper::ActivationEpilogue{any_vector(step.bias), step.activation, step.dropout,
+                                   address(result.hidden), address(result.trace)},
+        current_stream());
+    return result;
+  }
+  const Tensor product = project(input, weight);
+  Activated result{traced ? like_product() : product, traced ? product : Tensor()};
+  apply_elementwise({product, step.bias, step.activation, step.dropout}, {}, result.hidden);
+  return result;
+}
+
+Tensor differentiate_activation(const Tensor& grad_output, const Tensor& next_weight,
+                                const ActivationStep& step, const Activated& saved,
+                                const Tensor& grad_bias, VectorGradients& vectors) {
+  const bool gated = !saved.trace.defined();
+  const Tensor& source = gated ? saved.hidden : saved.trace;
+  if (const auto operands = fused_operands(grad_output, next_weight, next_weight.size(1))) {
+    Tensor grad = allocate(source.sizes(), source.scalar_type());
+    float* partials = vectors.partials_for(grad_bias, ceil_div(operands->m, hopper::kGemmTileRows));
+    hopper::launch_gemm(
+        *operands,
+        hopper::SlopeEpilogue{address(source), gated, step.dropout.scale, address(grad), partials},
+        current_stream());
+    return grad;
+  }
+  Tensor grad = project_gradient(grad_output, next_weight);
+  differentiate_elementwise({source, gated ? Tensor() : step.bias, step.activation, step.dropout},
+                            grad, grad, grad_bias, vectors);
+  return grad;
+}
+
+Tensor add_projection(const Tensor& residual, const Tensor& input, const Tensor& weight,
+                      const Tensor& bias, const Dropout& dropout) {
+  Tensor sum = allocate(residual.sizes(), residual.scalar_type());
+  if (const auto operands = fused_operands(input, weight, weight.size(0))) {
+    hopper::launch_gemm(*operands,
+                        hopper::ResidualEpilogue{any_vector(bias), dropout, dtype_of(sum),
+                                                 address(residual), address(sum)},
+                        current_stream());
+  } else {
+    apply_elementwise({.x = project(input, weight), .bias = bias, .dropout = dropout}, residual,
+                      sum);
+  }
+  return sum;
+}
+
+}  // namespace tileformer

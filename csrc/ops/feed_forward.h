@@ -1,0 +1,36 @@
+// The GEMMs of the feed-forward block, each with the elementwise pass that follows it: as one
+// kernel where that is faster, and otherwise on cuBLASLt. All tensors are dense.
+#pragma once
+
+#include "ops/activation.h"
+
+namespace tileformer {
+
+// What follows a GEMM: dropout(activation(product + bias)).
+struct ActivationStep {
+  Tensor bias;
+  Activation activation = Activation::kIdentity;
+  Dropout dropout;
+};
+
+struct Activated {
+  Tensor hidden;
+  // For the backward: the product, or from a fused kernel the slope. Absent for ReLU, whose output
+  // shows its gate.
+  Tensor trace;
+};
+
+Activated activate_projection(const Tensor& input, const Tensor& weight, const ActivationStep& step,
+                              bool save);
+
+// The gradient of that product, from the gradient of hidden @ next_weight^T. Fills `grad_bias` if
+// it is present.
+Tensor differentiate_activation(const Tensor& grad_output, const Tensor& next_weight,
+                                const ActivationStep& step, const Activated& saved,
+                                const Tensor& grad_bias, VectorGradients& vectors);
+
+// residual + dropout(input @ weight^T + bias)
+Tensor add_projection(const Tensor& residual, const Tensor& input, const Tensor& weight,
+                      const Tensor& bias, const Dropout& dropout);
+
+}  // namespace tileformer
