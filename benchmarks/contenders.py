@@ -9,22 +9,22 @@ from torch import Tensor, nn
 import tileformer
 
 from .expert import Expert
-from .timing import graphed
 from .workloads import Inputs, Workload, stock_stack
 
 Step = Callable[[], tuple[Tensor, ...]]  # returns the output, and in training every gradient
 
 CONTENDERS = ("tileformer", "tileformer-graph", "eager", "compile", "expert")
+GRAPHED = ("tileformer-graph", "expert")  # these are timed as one CUDA graph
 
 
-def build_step(name: str, workload: Workload, *, training: bool, optimised: bool = True) -> Step:
-    """Without `optimised`, the same maths with no compiler and no graph."""
+def build_step(name: str, workload: Workload, *, training: bool, compiled: bool = True) -> Step:
+    """Without `compiled`, the same maths with no compiler."""
     inputs = Inputs(workload)
     stack = stock_stack(workload, training=training)
     model: nn.Module = Expert(stack, workload, inputs) if name == "expert" else stack
     if name.startswith("tileformer"):
         tileformer.convert(model)
-    compiles = optimised and name in ("compile", "expert")
+    compiles = compiled and name in ("compile", "expert")
     call = torch.compile(model, dynamic=False) if compiles else model
     forward = functools.partial(call, inputs.x, **({} if name == "expert" else inputs.masks))
     leaves = [inputs.x, *model.parameters()]
@@ -35,11 +35,11 @@ def build_step(name: str, workload: Workload, *, training: bool, optimised: bool
         gradients = torch.autograd.grad(output, leaves, inputs.grad_output) if training else ()
         return output.detach(), *gradients
 
-    return graphed(step) if optimised and name in ("tileformer-graph", "expert") else step
+    return step
 
 
 def weight_gemms(workload: Workload, *, training: bool) -> Callable[[], object]:
-    """The floor: the stack's cuBLAS weight GEMMs alone, on real tokens, as a graph."""
+    """The floor: the stack's cuBLAS weight GEMMs alone, on real tokens."""
     dtype = torch.float32 if workload.precision == "fp32" else torch.bfloat16
     tokens = int(Inputs(workload).real.sum())
     width, hidden = workload.d_model, workload.dim_feedforward
@@ -55,4 +55,4 @@ def weight_gemms(workload: Workload, *, training: bool) -> Callable[[], object]:
         for left, right in products * workload.layers:
             torch.mm(left, right)
 
-    return graphed(step)
+    return step

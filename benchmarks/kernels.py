@@ -13,6 +13,7 @@ import tileformer
 from tileformer import functional
 
 from .agreement import distance, require_agreement, tolerance
+from .parallel import Row
 from .timing import graphed, race
 
 ELEMENTS = 2**28  # 512 MiB in bfloat16, ten times an H100's L2 cache
@@ -40,18 +41,30 @@ ATTENTION_SHAPES = (
     AttentionShape(256, 8, 100, 16, 0.1),
     AttentionShape(2, 16, 8192, 128, causal=True),
 )
+SWEPT_ATTENTION_SHAPES = (
+    AttentionShape(1024, 4, 50, 64, 0.1),
+    AttentionShape(384, 8, 77, 64, causal=True),
+    AttentionShape(128, 12, 256, 32, 0.1),
+    AttentionShape(32, 16, 257, 80),
+    AttentionShape(32, 16, 384, 128),
+    AttentionShape(16, 16, 577, 96, 0.1),
+    AttentionShape(16, 12, 1024, 64, 0.1, causal=True),
+    AttentionShape(8, 16, 1500, 64),
+    AttentionShape(2, 16, 4000, 128),
+)
 
 
-def kernel_races() -> list[Callable[[], dict[str, Any]]]:
-    return [
-        *(
-            functools.partial(row_race, name, w)
-            for name in ("layer_norm", "softmax")
-            for w in WIDTHS
-        ),
-        transform_race,
-        *(functools.partial(attention_race, shape) for shape in ATTENTION_SHAPES),
-    ]
+def row_kernel_job() -> Callable[[], list[Row]]:
+    def measure() -> list[Row]:
+        rows = [row_race(name, width) for name in ("layer_norm", "softmax") for width in WIDTHS]
+        return [*rows, transform_race()]
+
+    return measure
+
+
+def attention_job(shapes: Sequence[AttentionShape]) -> Callable[[], list[Row]]:
+    races = [attention_race(shape) for shape in shapes]
+    return lambda: [measure() for measure in races]
 
 
 def _random(*shape: int) -> Tensor:
@@ -71,7 +84,7 @@ def both_ways(
     return step
 
 
-def row_race(name: str, width: int) -> dict[str, Any]:
+def row_race(name: str, width: int) -> Row:
     x, grad = _random(ELEMENTS // width, width), _random(ELEMENTS // width, width)
     vectors = [_random(width), _random(width)] if name == "layer_norm" else []
 
@@ -84,7 +97,7 @@ def row_race(name: str, width: int) -> dict[str, Any]:
     return _bandwidth_race(f"{name}, width {width}", step_of(functional), step_of(F), x, passes=5)
 
 
-def transform_race() -> dict[str, Any]:
+def transform_race() -> Row:
     x = _random(ELEMENTS // (16 * 512 * 64), 16, 512, 64)
 
     @tileformer.strict()  # type: ignore[operator]
@@ -103,7 +116,7 @@ def _bandwidth_race(
     stock: Callable[[], tuple[Tensor, ...]],
     x: Tensor,
     passes: int,
-) -> dict[str, Any]:
+) -> Row:
     require_agreement(name, distance(ours(), stock()), tolerance(x.dtype))
     target = torch.empty_like(x)
     seconds = race({"tileformer": ours, "PyTorch": stock, "copy": lambda: target.copy_(x)})
@@ -111,7 +124,7 @@ def _bandwidth_race(
     return {"kernel": name, "TB_per_s": {c: moved[c] / time / 1e12 for c, time in seconds.items()}}
 
 
-def attention_race(shape: AttentionShape) -> dict[str, Any]:
+def attention_race(shape: AttentionShape) -> Callable[[], Row]:
     """Forward plus backward, each as a graph, so that the host's time does not count."""
     *inputs, grad = (_random(*shape[:4]) for _ in range(4))
     stock = F.scaled_dot_product_attention
@@ -129,5 +142,11 @@ def attention_race(shape: AttentionShape) -> dict[str, Any]:
     for name in contenders:
         found = distance(step_of(name, 0.0)(), reference)
         require_agreement(f"{name} on {shape}", found, tolerance(grad.dtype))
-    seconds = race({name: graphed(step_of(name, shape.dropout)) for name in contenders})
-    return {"attention": str(shape), "us": {name: time * 1e6 for name, time in seconds.items()}}
+    steps = {name: step_of(name, shape.dropout) for name in contenders}
+    steps["cuDNN"]()  # builds its plan
+
+    def measure() -> Row:
+        seconds = race({name: graphed(step) for name, step in steps.items()})
+        return {"attention": str(shape), "us": {name: time * 1e6 for name, time in seconds.items()}}
+
+    return measure

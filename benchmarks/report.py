@@ -20,9 +20,9 @@ def write_report(results: dict[str, Any], folder: Path) -> str:
     }
     sections = [f"{results['gpu']}, PyTorch {results['torch']}"]
     sections += [_layer_table(mode, rows) for mode, rows in modes.items()]
-    if results["kernels"]:
-        sections.append(_bandwidth_table([row for row in results["kernels"] if "kernel" in row]))
-        sections.append(_attention_table([row for row in results["kernels"] if "attention" in row]))
+    for key, table in (("kernel", _bandwidth_table), ("attention", _attention_table)):
+        if rows := [row for row in results["kernels"] if key in row]:
+            sections.append(table(rows))
     tables = "\n\n".join(sections) + "\n"
     (folder / "benchmark.md").write_text(tables)
     if modes:

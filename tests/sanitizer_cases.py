@@ -25,6 +25,15 @@ def attention_cases(kind, sizes):
             differentiate(functional.scaled_dot_product_attention(*heads, is_causal=True))
 
 
+def hopper_schedule_cases():
+    """Blocks that take several heads, each of several tiles of keys."""
+    heads = [
+        draw(torch.cuda.get_device_properties().multi_processor_count * 2, 1, n, 16)
+        for n in (9, 300, 300)
+    ]
+    differentiate(functional.scaled_dot_product_attention(*heads, dropout_p=0.1))
+
+
 def row_cases():
     for width in (5, 264, 4099):
         differentiate(functional.layer_norm(draw(7, width), (width,), draw(width), draw(width)))
@@ -35,12 +44,12 @@ def row_cases():
 
 
 def layer_cases():
-    for width, norm_first in ((21, False), (264, True)):
+    for tokens, width, hidden, norm_first in ((19, 21, 37, False), (550, 24, 2056, True)):
         layer = tileformer.TransformerEncoderLayer(
-            width, 3, width + 16, norm_first=norm_first
+            width, 3, hidden, activation="gelu", norm_first=norm_first
         ).cuda()
         with torch.autocast("cuda", torch.bfloat16):
-            differentiate(layer(draw(19, 2, width, dtype=torch.float32)))
+            differentiate(layer(draw(tokens, 2, width, dtype=torch.float32)))
 
 
 if __name__ == "__main__":
@@ -48,6 +57,7 @@ if __name__ == "__main__":
         attention_cases("portable", (8, 24, 64, 72, 128, 200))
         if torch.cuda.get_device_capability() == (9, 0):
             attention_cases("hopper", (8, 24, 64, 72, 96, 128))
+            hopper_schedule_cases()
         attention_cases("materialised", (24,))
         row_cases()
         layer_cases()

@@ -206,7 +206,7 @@ def check_dropout(tensors, causal=False):
 
 @pytest.fixture
 def unrepeatable():
-    """Lets the Hopper backward split a head among blocks, and leaves NaN in what it will allocate."""
+    """Lets the Hopper backward split a head among blocks. Leaves NaN in the free memory."""
     torch.use_deterministic_algorithms(False)
     poison = [torch.full((2**size,), torch.nan, device="cuda") for size in range(8, 25)]
     del poison

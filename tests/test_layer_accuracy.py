@@ -63,11 +63,12 @@ def test_activations_and_dropout(activation, dropout, norm_first, precision):
     ("activation", "dropout", "width", "hidden"),
     [
         ("gelu", 0.0, 256, 1024),
+        ("gelu", 0.1, 760, 3080),
         ("gelu", 0.1, 264, 776),
         ("relu", 0.1, 40, 520),
         (F.silu, 0.2, 520, 8),
     ],
-    ids=["round", "remainders", "shallow", "narrow"],
+    ids=["round", "deep enough to fuse the residual", "remainders", "shallow", "narrow"],
 )
 def test_enough_tokens_for_the_fused_gemms(
     activation, dropout, width, hidden, norm_first, precision
@@ -83,7 +84,7 @@ def test_enough_tokens_for_the_fused_gemms(
         dropout=dropout,
         norm_first=norm_first,
     )
-    x = tokens(dtype, 1009, 17, width)
+    x = tokens(dtype, 977, 17, width)
     check_with_replay(layer, x, autocast)
     ours = converted(layer).eval()
     with torch.autocast("cuda", autocast, enabled=autocast is not None):

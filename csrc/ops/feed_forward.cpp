@@ -2,7 +2,7 @@
 
 #include <ATen/cuda/CUDAContextLight.h>
 
-#include "kernels/gemm/hopper/fused_gemm.h"
+#include "ops/fusion_choice.h"
 #include "ops/linear.h"
 
 namespace tileformer {
@@ -10,20 +10,24 @@ namespace {
 
 constexpr int64_t kLargestFusedExtent = int64_t{1} << 30;
 
-// The product's sizes if the fused kernel takes it, and is the faster way. A forward and its
-// backward get the same answer, since their sizes are the same.
-std::optional<hopper::GemmOperands> fused_operands(const Tensor& a, const Tensor& weight,
-                                                   int64_t n) {
-  const cudaDeviceProp& gpu = *at::cuda::getCurrentDeviceProperties();
+const cudaDeviceProp& gpu() { return *at::cuda::getCurrentDeviceProperties(); }
+
+// The product's operands, if the fused kernel can take it.
+std::optional<hopper::GemmOperands> fusable(const Tensor& a, const Tensor& weight, int64_t n) {
   const int64_t m = row_count(a);
   const int64_t k = a.size(-1);
-  const int64_t tiles = ceil_div(m, hopper::kGemmTileRows) * ceil_div(n, hopper::kGemmTileColumns);
-  const bool addressable =
-      k > 0 && (k | n) % 8 == 0 && std::max({m, n, k, tiles}) <= kLargestFusedExtent;
-  if (gpu.major != 9 || a.scalar_type() == at::kFloat || !addressable) return {};
-  if (tiles < 64) return {};
+  const bool addressable = k > 0 && n > 0 && (k | n) % 8 == 0 &&
+                           std::max({m, n, k, fused_tiles(m, n)}) <= kLargestFusedExtent;
+  if (gpu().major != 9 || a.scalar_type() == at::kFloat || !addressable) return {};
   return hopper::GemmOperands{dtype_of(a),         static_cast<int>(m), static_cast<int>(n),
                               static_cast<int>(k), address(a),          address(weight)};
+}
+
+// A forward and its backward get the same answer, since their sizes are the same.
+std::optional<hopper::GemmOperands> fused_with_activation(const Tensor& a, const Tensor& weight,
+                                                          int64_t n) {
+  const auto operands = fusable(a, weight, n);
+  return operands && fused_activation_is_faster(*operands) ? operands : std::nullopt;
 }
 
 }  // namespace
@@ -34,7 +38,7 @@ Activated activate_projection(const Tensor& input, const Tensor& weight, const A
   const auto like_product = [&] {
     return allocate_rows(input, weight.size(0), input.scalar_type());
   };
-  if (const auto operands = fused_operands(input, weight, weight.size(0))) {
+  if (const auto operands = fused_with_activation(input, weight, weight.size(0))) {
     Activated result{like_product(), traced ? like_product() : Tensor()};
     hopper::launch_gemm(
         *operands,
@@ -54,7 +58,7 @@ Tensor differentiate_activation(const Tensor& grad_output, const Tensor& next_we
                                 const Tensor& grad_bias, VectorGradients& vectors) {
   const bool gated = !saved.trace.defined();
   const Tensor& source = gated ? saved.hidden : saved.trace;
-  if (const auto operands = fused_operands(grad_output, next_weight, next_weight.size(1))) {
+  if (const auto operands = fused_with_activation(grad_output, next_weight, next_weight.size(1))) {
     Tensor grad = allocate(source.sizes(), source.scalar_type());
     float* partials = vectors.partials_for(grad_bias, ceil_div(operands->m, hopper::kGemmTileRows));
     hopper::launch_gemm(
@@ -72,7 +76,9 @@ Tensor differentiate_activation(const Tensor& grad_output, const Tensor& next_we
 Tensor add_projection(const Tensor& residual, const Tensor& input, const Tensor& weight,
                       const Tensor& bias, const Dropout& dropout) {
   Tensor sum = allocate(residual.sizes(), residual.scalar_type());
-  if (const auto operands = fused_operands(input, weight, weight.size(0))) {
+  const auto operands = fusable(input, weight, weight.size(0));
+  if (operands &&
+      fused_residual_is_faster(*operands, size_of(dtype_of(sum)), gpu().multiProcessorCount)) {
     hopper::launch_gemm(*operands,
                         hopper::ResidualEpilogue{any_vector(bias), dropout, dtype_of(sum),
                                                  address(residual), address(sum)},

@@ -1,11 +1,56 @@
-// Every traits type and tile type that the portable kernels are built with.
+// Every traits type and tile type that the kernels are built with.
 #pragma once
 
 #include <gtest/gtest.h>
 
+#include <set>
 #include <utility>
+#include <vector>
 
+#include "kernels/attention/hopper/traits.cuh"
 #include "kernels/attention/portable/traits.cuh"
+#include "kernels/gemm/hopper/tiles.cuh"
+
+namespace tileformer {
+
+template <class... Tiles, class Visit>
+void visit_tiles(Visit visit) {
+  const auto visit_named = [&]<class Tile>(Tile tile) {
+    SCOPED_TRACE(testing::Message() << "tile " << Tile::kRows << " x " << Tile::kColumns);
+    visit(tile);
+  };
+  (visit_named(Tiles{}), ...);
+}
+
+// Whether accesses of `width` 16-bit elements each, served together, all fall in different banks.
+inline bool conflict_free(const std::vector<int>& offsets, int width) {
+  constexpr int kBankCycle = 64;
+  std::set<int> banks;
+  for (const int offset : offsets) banks.insert(offset % kBankCycle / width);
+  return banks.size() == offsets.size();
+}
+
+}  // namespace tileformer
+
+namespace tileformer::hopper {
+
+template <class Visit>
+void for_each_tile(Visit visit) {
+  const auto visit_size = [&]<int kSize>() {
+    using Forward = ForwardTraits<kSize>;
+    using Backward = BackwardTraits<kSize>;
+    visit_tiles<typename Forward::QueryTile, typename Forward::KeyTile,
+                typename Backward::QueryTile, typename Backward::KeyTile,
+                typename Backward::ScoreTile>(visit);
+  };
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    (visit_size.template operator()<kHeadSizes[kIndex]>(), ...);
+  }
+  (std::make_index_sequence<kHeadSizes.size()>{});
+  visit_tiles<InputTile, ForwardWeightTile, BackwardWeightTile, WeightBox, ProductTile>(visit);
+}
+
+}  // namespace tileformer::hopper
 
 namespace tileformer::portable {
 
@@ -21,14 +66,9 @@ void for_each_traits(Visit visit) {
 
 template <class Visit>
 void for_each_tile(Visit visit) {
-  const auto visit_named = [&]<class Tile>(Tile tile) {
-    SCOPED_TRACE(testing::Message() << "tile " << Tile::kRows << " x " << Tile::kColumns);
-    visit(tile);
-  };
   for_each_traits([&]<class Traits>(Traits) {
-    visit_named(typename Traits::ResidentTile{});
-    visit_named(typename Traits::StreamedTile{});
-    visit_named(typename Traits::ResultTile{});
+    visit_tiles<typename Traits::ResidentTile, typename Traits::StreamedTile,
+                typename Traits::ResultTile>(visit);
   });
 }
 

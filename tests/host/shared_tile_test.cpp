@@ -1,20 +1,10 @@
-// Copies into, and reads out of, every shared-memory tile that is built.
-#include <set>
+// Copies into, and reads out of, every shared-memory tile of the portable kernels.
 #include <vector>
 
 #include "built_tiles.h"
 
 namespace tileformer::portable {
 namespace {
-
-constexpr int kBankCycle = 64;  // 16-bit elements that cover the 32 banks once
-
-// Whether accesses of `width` elements each, served together, all fall in different banks.
-bool conflict_free(const std::vector<int>& offsets, int width) {
-  std::set<int> banks;
-  for (const int offset : offsets) banks.insert(offset % kBankCycle / width);
-  return banks.size() == offsets.size();
-}
 
 // Shared memory after a whole tile has been copied in; each element is its row-major index.
 template <class Tile>

@@ -25,11 +25,6 @@ class Barrier {
                  : "memory");
   }
 
-  __device__ __forceinline__ void arrive_as_warp() {
-    __syncwarp();
-    if (threadIdx.x % kWarpSize == 0) arrive();
-  }
-
   // At the same barrier in another block of the cluster, or in this one.
   __device__ __forceinline__ void arrive_in_block(unsigned rank) {
     asm volatile(
@@ -95,9 +90,10 @@ class Ring {
   __device__ __forceinline__ void await_empty(Position at) { empty(at).wait(at.lap ^ 1); }
   __device__ __forceinline__ void await_full(Position at) { full(at).wait(at.lap); }
 
-  // By a whole warp that has finished with the stage.
+  // By every thread that uses the stage. One arrival a warp would do, but racecheck cannot follow
+  // it.
   __device__ __forceinline__ void release(Position& at) {
-    empty(at).arrive_as_warp();
+    empty(at).arrive();
     at.advance();
   }
 

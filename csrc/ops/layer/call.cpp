@@ -1,5 +1,7 @@
 #include "ops/layer/call.h"
 
+#include <ATen/ops/as_strided_native.h>
+
 #include <cmath>
 
 #include "ops/norm.h"
@@ -85,8 +87,9 @@ HeadTensors Call::heads_in_place(const Tensor& qkv, const Tensor& context) const
   const int64_t width = context.size(2);
   const int64_t head_size = width / options_.heads;
   const auto part = [&](const Tensor& tokens, int64_t index) {
-    return tokens.as_strided(
-        {tokens.size(batch_axis), options_.heads, tokens.size(length_axis), head_size},
+    // Called directly, since the dispatcher would cost several times as much as the view.
+    return at::native::as_strided_tensorimpl(
+        tokens, {tokens.size(batch_axis), options_.heads, tokens.size(length_axis), head_size},
         {tokens.stride(batch_axis), head_size, tokens.stride(length_axis), 1},
         tokens.storage_offset() + index * width);
   };

@@ -16,7 +16,8 @@ class Forward {
   Forward(const Call& call, bool save) : call_(call), save_(save) {}
 
   Tensor run(const Tensor& input) {
-    const Tensor stream = input.to(call_.stream_dtype());
+    const Tensor stream =
+        input.scalar_type() == call_.stream_dtype() ? input : input.to(call_.stream_dtype());
     CastBatch casts(call_.branch_dtype());
     for (const Parameter index : {kInWeight, kInBias, kOutWeight, kUpWeight, kDownWeight}) {
       operands_.at(index) = casts.add(call_.parameter(index));

@@ -25,10 +25,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   constexpr int kProducerWarp = kKeyWarps + kGroupWarps;
   auto& shared = shared_storage<BackwardStorage<Traits, T>>();
   if (threadIdx.x == 0) {
-    shared.keys.initialise(1, kKeyWarps + kGroupWarps);
-    shared.steps.initialise(1, kKeyWarps + kGroupWarps);
-    shared.scores.initialise(kKeyWarps, kGroupWarps);
-    for (Barrier& prepared : shared.prepared) prepared.initialise(kHelperWarps);
+    shared.keys.initialise(1, kProducerWarp * kWarpSize);
+    shared.steps.initialise(1, kProducerWarp * kWarpSize);
+    shared.scores.initialise(kKeyWarps * kWarpSize, kGroupThreads);
+    for (Barrier& prepared : shared.prepared) prepared.initialise(kHelperWarps * kWarpSize);
     publish_barriers();
   }
   __syncthreads();

@@ -54,7 +54,7 @@ __device__ __forceinline__ void prepare_steps(const BackwardLaunch& launch, int 
         shared.terms[at.stage].set(thread, shared.kept_terms[step.own_tile].get(thread));
       }
     }
-    shared.prepared[at.stage].arrive_as_warp();
+    shared.prepared[at.stage].arrive();
     if (step.is.ends_block) return;
   }
 }

@@ -303,9 +303,9 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
   constexpr int kWarps = kGroups * kGroupWarps;
   auto& shared = shared_storage<Storage<Traits, T>>();
   if (threadIdx.x == 0) {
-    shared.queries.initialise(1, kWarps);
-    shared.keys.initialise(1, kWarps);
-    shared.values.initialise(1, kWarps);
+    shared.queries.initialise(1, kWarps * kWarpSize);
+    shared.keys.initialise(1, kWarps * kWarpSize);
+    shared.values.initialise(1, kWarps * kWarpSize);
     publish_barriers();
   }
   __syncthreads();

@@ -85,7 +85,7 @@ class ProductRows {
 
   // Rows are read between these two calls.
   __device__ __forceinline__ void await() const { ring().await_full(position_); }
-  __device__ __forceinline__ void release() const { ring().empty(position_).arrive_as_warp(); }
+  __device__ __forceinline__ void release() const { ring().empty(position_).arrive(); }
 
   __device__ __forceinline__ Pack<T> read(int row) const {
     const int offset = typename ProductTile::Layout{}(
@@ -176,7 +176,7 @@ __device__ __forceinline__ void multiply_tiles(const GemmLaunch& launch, int war
     pin(left), pin(right);
     shared.rows[warp].await_empty(rows);
     put(left, 0), put(right, kHalf);
-    shared.rows[warp].full(rows).arrive_as_warp();
+    shared.rows[warp].full(rows).arrive();
     rows.advance();
   });
 }
@@ -190,7 +190,7 @@ __global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(kGemmThre
   GemmStorage<T>& shared = shared_storage<GemmStorage<T>>();
   if (threadIdx.x == 0) {
     shared.operands.initialise(1, kClusterSize * kTileWarps);
-    for (Ring<1>& rows : shared.rows) rows.initialise(1, 1);
+    for (Ring<1>& rows : shared.rows) rows.initialise(kWarpSize, kWarpSize);
     publish_barriers();
   }
   cute::cluster_sync();
