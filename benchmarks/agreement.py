@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 
 
+class DisagreementError(RuntimeError):
+    pass
+
+
 def distance(results: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
     """The largest relative error in the norm; NaN if there is any."""
     errors = [
@@ -24,6 +28,6 @@ def tolerance(dtype: torch.dtype, *, gated: bool = False) -> float:
 
 def require_agreement(what: str, found: float, limit: float) -> None:
     if not found <= limit:
-        raise RuntimeError(
-            f"{what} disagrees with PyTorch: relative error {found:.3g} > {limit:.3g}"
+        raise DisagreementError(
+            f"{what} disagrees with eager PyTorch: relative error {found:.3g} > {limit:.3g}"
         )

@@ -20,6 +20,11 @@ def write_report(results: dict[str, Any], folder: Path) -> str:
     }
     sections = [f"{results['gpu']}, PyTorch {results['torch']}"]
     sections += [_layer_table(mode, rows) for mode, rows in modes.items()]
+    sections += [
+        f"On {row['workload']}, {row['mode']}: {note}."
+        for row in results["layers"]
+        for note in row["notes"]
+    ]
     for key, table in (("kernel", _bandwidth_table), ("attention", _attention_table)):
         if rows := [row for row in results["kernels"] if key in row]:
             sections.append(table(rows))
@@ -78,5 +83,5 @@ def _chart(modes: dict[str, Rows], gpu: str) -> Figure:
             )
         axes.set_xticks(range(len(rows)), [row["workload"] for row in rows], parse_math=False)
         axes.set(title=f"{mode} on {gpu}", ylabel="time / tileformer's (lower is faster)")
-        axes.legend(ncols=len(names))
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     return figure

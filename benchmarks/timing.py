@@ -1,6 +1,7 @@
 """Timing several steps side by side."""
 
 import collections
+import random
 import re
 import statistics
 import time
@@ -33,13 +34,21 @@ def graphed(step: Callable[[], Result]) -> Callable[[], Result]:
 
 
 def race(steps: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-    """Median wall-clock seconds a step. Turns alternate, so that all meet the same clock speeds."""
+    """Median wall-clock seconds a step.
+
+    A GPU at its power limit is still slowed by what it ran last, so each round has a new order.
+    """
     counts = {}
     for name, step in steps.items():
         _seconds_each(step, 2)
         counts[name] = max(3, round(ROUND_SECONDS / _seconds_each(step, 3)))
+    shuffler = random.Random(0)
     rounds = [
-        {name: _seconds_each(steps[name], n) for name, n in counts.items()} for _ in range(ROUNDS)
+        {
+            name: _seconds_each(steps[name], counts[name])
+            for name in shuffler.sample([*steps], len(steps))
+        }
+        for _ in range(ROUNDS)
     ]
     return {name: statistics.median(times[name] for times in rounds) for name in steps}
 

@@ -28,13 +28,15 @@ def test_the_report_gives_ratios_and_three_files(tmp_path):
     results = {
         "gpu": "a GPU",
         "torch": "2.11",
-        "layers": [{"workload": "tiny", "mode": "training", "ms_per_layer": times}],
+        "layers": [
+            {"workload": "tiny", "mode": "training", "ms_per_layer": times, "notes": ["a remark"]}
+        ],
         "kernels": [
             {"kernel": "softmax", "TB_per_s": {"tileformer": 2.7, "PyTorch": 1.0, "copy": 3.0}},
             {"attention": "1, 2, 3, 4", "us": {"tileformer": 10, "cuDNN": 40, "other": 20}},
         ],
     }
     tables = report.write_report(results, tmp_path)
-    assert all(figure in tables for figure in ("1.50x", "90%", "2.00x"))
+    assert all(figure in tables for figure in ("1.50x", "90%", "2.00x", "tiny, training: a remark"))
     assert json.loads((tmp_path / "benchmark.json").read_text()) == results
     assert (tmp_path / "benchmark.png").stat().st_size > 0
