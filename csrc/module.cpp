@@ -5,6 +5,7 @@
 #include "ops/activation.h"
 #include "ops/attention.h"
 #include "ops/gemm.h"
+#include "ops/gradients.h"
 #include "ops/layer/layer.h"
 #include "ops/linear.h"
 #include "ops/norm.h"
@@ -50,12 +51,13 @@ void bind_ops(py::module_& module) {
   bind("attention_backward", attention_backward);
   bind("batched_product", batched_product);
   bind("draw_seed", draw_seed);
-  bind("layer_forward", layer::forward);
-  bind("layer_backward", layer::backward);
+  bind("encoder_layer", layer::apply);
   bind("layer_norm_forward", layer_norm_forward);
   bind("layer_norm_backward", layer_norm_backward);
   bind("linear_forward", linear_forward);
   bind("linear_backward", linear_backward);
+  bind("mask_gradient", mask_gradient);
+  bind("refuse_double_backward", refuse_double_backward);
   bind("softmax_forward", softmax_forward);
   bind("softmax_backward", softmax_backward);
   bind("to_heads", to_heads);

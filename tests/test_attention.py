@@ -154,6 +154,19 @@ def test_scale(pinned, scale):
 
 
 @each_kind
+@pytest.mark.parametrize("size", [16, 64, 128])
+def test_rows_of_ordinary_and_huge_scores_side_by_side(pinned, size):
+    query, key, value = heads(pinned.dtype, 300, 300, size).values()
+    key[..., 0] = torch.linspace(1, 1.05, 300, device="cuda") * size**0.5
+    query[..., 0] = torch.tensor([0, 41, -45, 46, -46, 300], device="cuda").repeat(50)
+
+    def of_values(attend):
+        return lambda value: attend(query.to(value.dtype), key.to(value.dtype), value)
+
+    check_function(of_values(ours), of_values(F.scaled_dot_product_attention), value=value)
+
+
+@each_kind
 def test_grouped_heads_and_another_value_size(pinned):
     check(heads(pinned.dtype, 150, 90, 64, count=6, key_count=2), enable_gqa=True, is_causal=True)
     check(heads(pinned.dtype, 150, 90, 32, value_size=72))

@@ -32,13 +32,8 @@ inline bool kernels_wait_by_themselves() {
 template <class... Parameters, class... Arguments>
 void launch_kernel(const char* name, void (*kernel)(Parameters...), LaunchShape shape,
                    cudaStream_t stream, const Arguments&... arguments) {
-  constexpr int kBytesWithoutAsking = 48 * 1024;
   if (shape.grid.x == 0) return;
-  if (shape.shared_bytes > kBytesWithoutAsking) {
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    shape.shared_bytes),
-               name);
-  }
+  allow_shared_bytes(name, reinterpret_cast<const void*>(kernel), shape.shared_bytes);
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{shape.grid, shape.block, static_cast<size_t>(shape.shared_bytes),

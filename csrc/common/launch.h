@@ -5,8 +5,10 @@
 
 #include <cstdint>
 #include <limits>
+#include <set>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 namespace tileformer {
 
@@ -40,5 +42,17 @@ inline int device_attribute(cudaDeviceAttr attribute) {
 }
 
 inline int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+
+// A kernel's `bytes` never change, so each thread asks once a device.
+inline void allow_shared_bytes(const char* name, const void* kernel, int bytes) {
+  constexpr int kBytesWithoutAsking = 48 * 1024;
+  if (bytes <= kBytesWithoutAsking) return;
+  thread_local std::set<std::pair<const void*, int>> allowed;
+  const std::pair key(kernel, current_device());
+  if (allowed.contains(key)) return;
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+             name);
+  allowed.insert(key);
+}
 
 }  // namespace tileformer

@@ -10,6 +10,13 @@ namespace tileformer {
 
 inline dim3 block_shape(RowTeams shape) { return dim3(shape.team_size, shape.teams); }
 
+// For a kernel that follows a GEMM or attention: the rows that they wrote last are still in L2, and
+// the next GEMM starts on the rows that this kernel writes last.
+template <int kRows>
+__device__ __forceinline__ int64_t last_step(int64_t rows) {
+  return (rows - 1) / (blockDim.y * kRows);
+}
+
 // One thread's packs of a matrix. kWhole promises aligned rows made of whole packs.
 template <int kRows, bool kWhole>
 struct ThreadPacks : PackPlace<kRows> {

@@ -36,8 +36,8 @@ void differentiate_elementwise(const Elementwise& step, const Tensor& grad_y, co
   if (!grad_x.defined() && !grad_bias.defined()) return;
   const Tensor& like_x = step.x.defined() ? step.x : grad_x;
   const ActivationProblem problem = describe(step, like_x.defined() ? like_x : grad_y, grad_y);
-  float* partials =
-      vectors.partials_for(grad_bias, activation_partial_rows(problem.rows, problem.width));
+  const auto [partials] =
+      vectors.partials_for(activation_partial_rows(problem.rows, problem.width), grad_bias);
   launch_activation_backward({problem, address(grad_y), address(grad_x), partials},
                              current_stream());
 }

@@ -17,13 +17,15 @@ inline bool fused_activation_is_faster(const hopper::GemmOperands& p) {
 }
 
 // Here the sum is long and the pass cheap, so a last round of tiles that leaves multiprocessors
-// idle can cost more than is saved. Both estimates are in microseconds.
-inline bool fused_residual_is_faster(const hopper::GemmOperands& p, int stream_bytes,
+// idle can cost more than is saved. `spared_bytes` is what other kernels no longer move for each
+// output. Both estimates are in microseconds.
+inline bool fused_residual_is_faster(const hopper::GemmOperands& p, int64_t spared_bytes,
                                      int multiprocessors) {
   const auto rounds = static_cast<double>(ceil_div(fused_tiles(p.m, p.n), multiprocessors));
   const double outputs = static_cast<double>(p.m) * p.n;
   const double fused = rounds * (0.0104 * p.k + 3.5) + 8;
-  const double separate = 2 * outputs * p.k / 720e6 + outputs * (2 + 2 * stream_bytes) / 4e6;
+  const double separate =
+      2 * outputs * p.k / 720e6 + outputs * static_cast<double>(spared_bytes) / 4e6;
   return fused < separate;
 }
 

@@ -43,25 +43,25 @@ void differentiate_norm(const NormGradientInputs& in, const NormGradients& out,
                         VectorGradients& vectors) {
   const int64_t rows = row_count(in.z);
   const int64_t width = in.z.size(-1);
-  const int64_t partial_rows = norm_partial_rows(rows, width);
-  launch_norm_backward(
-      {.rows = rows,
-       .width = width,
-       .branch_dtype = first_dtype(out.branch, in.grad_y),
-       .stream_dtype = dtype_of(in.z),
-       .grad_y_dtype = dtype_of(in.grad_y),
-       .grad_y = address(in.grad_y),
-       .grad_skip = address(in.grad_skip),
-       .z = address(in.z),
-       .statistics = static_cast<const RowStatistics*>(address(in.statistics)),
-       .weight = any_vector(in.weight),
-       .dropout = in.dropout,
-       .grad_z = address(out.z),
-       .grad_branch = address(out.branch),
-       .weight_partials = vectors.partials_for(out.weight, partial_rows),
-       .bias_partials = vectors.partials_for(out.bias, partial_rows),
-       .branch_bias_partials = vectors.partials_for(out.branch_bias, partial_rows)},
-      current_stream());
+  const auto [weight_partials, bias_partials, branch_bias_partials] =
+      vectors.partials_for(norm_partial_rows(rows, width), out.weight, out.bias, out.branch_bias);
+  launch_norm_backward({.rows = rows,
+                        .width = width,
+                        .branch_dtype = first_dtype(out.branch, in.grad_y),
+                        .stream_dtype = dtype_of(in.z),
+                        .grad_y_dtype = dtype_of(in.grad_y),
+                        .grad_y = address(in.grad_y),
+                        .grad_skip = address(in.grad_skip),
+                        .z = address(in.z),
+                        .statistics = static_cast<const RowStatistics*>(address(in.statistics)),
+                        .weight = any_vector(in.weight),
+                        .dropout = in.dropout,
+                        .grad_z = address(out.z),
+                        .grad_branch = address(out.branch),
+                        .weight_partials = weight_partials,
+                        .bias_partials = bias_partials,
+                        .branch_bias_partials = branch_bias_partials},
+                       current_stream());
 }
 
 void check_norm_dtype(const Tensor& parameter, const char* name, ScalarType input_dtype) {

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <array>
+#include <utility>
 
+#include "common/integer.h"
 #include "kernels/reduce/column_sums.h"
 #include "ops/tensors.h"
 
@@ -10,15 +12,25 @@ namespace tileformer {
 
 class VectorGradients {
  public:
-  // [rows, gradient.numel()] for a kernel to fill; null if there is no `gradient` to compute.
-  float* partials_for(const Tensor& gradient, int64_t rows) {
-    if (!gradient.defined()) return nullptr;
+  // For each gradient, [rows, its width] for a kernel to fill; null for an absent gradient.
+  template <class... Tensors>
+  std::array<float*, sizeof...(Tensors)> partials_for(int64_t rows, const Tensors&... gradients) {
+    constexpr int kAlignment = kVectorBytes / sizeof(float);
+    const auto room = [&](const Tensor& gradient) {
+      return gradient.defined() ? round_up(rows * gradient.numel(), kAlignment) : 0;
+    };
+    if (!(gradients.defined() || ...)) return {};
     Tensor& partials = partials_.at(params_.job_count);
-    partials = allocate({rows, gradient.numel()}, at::kFloat);
-    auto* sums = static_cast<float*>(address(partials));
-    params_.jobs[params_.job_count++] = {sums, rows, gradient.numel(), address(gradient),
-                                         dtype_of(gradient)};
-    return sums;
+    partials = allocate({(room(gradients) + ...)}, at::kFloat);
+    auto* next = static_cast<float*>(address(partials));
+    const auto add_job = [&](const Tensor& gradient) -> float* {
+      if (!gradient.defined()) return nullptr;
+      TORCH_INTERNAL_ASSERT(params_.job_count < ColumnSumParams::kMostJobs);
+      params_.jobs[params_.job_count++] = {next, rows, gradient.numel(), address(gradient),
+                                           dtype_of(gradient)};
+      return std::exchange(next, next + room(gradient));
+    };
+    return {add_job(gradients)...};
   }
 
   void finish() const { launch_column_sums(params_, current_stream()); }

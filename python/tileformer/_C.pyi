@@ -86,25 +86,14 @@ def batched_product(
     a: Tensor, transpose_a: bool, b: Tensor, transpose_b: bool, alpha: float, /
 ) -> Tensor: ...
 def draw_seed(like: Tensor, /) -> Tensor: ...
-def layer_forward(
+def encoder_layer(
     input: Tensor,
     parameters: _Maybes,
     masks: _Maybes,
-    seed: _Maybe,
     options: LayerOptions,
-    save: bool,
+    differentiable: bool,
     /,
-) -> tuple[Tensor, list[_Maybe]]: ...
-def layer_backward(
-    grad_output: Tensor,
-    parameters: _Maybes,
-    masks: _Maybes,
-    seed: _Maybe,
-    options: LayerOptions,
-    saved: _Maybes,
-    wanted: Sequence[bool],
-    /,
-) -> list[_Maybe]: ...
+) -> Tensor: ...
 def layer_norm_forward(
     input: Tensor, weight: _Maybe, bias: _Maybe, eps: float, save: bool, /
 ) -> tuple[Tensor, _Maybe]: ...
@@ -130,6 +119,8 @@ def linear_backward(
     bias_dtype: dtype | None,
     /,
 ) -> tuple[_Maybe, _Maybe, _Maybe]: ...
+def mask_gradient(grad_scores: Tensor, mask: Tensor, /) -> Tensor: ...
+def refuse_double_backward() -> None: ...
 def softmax_forward(input: Tensor, /) -> Tensor: ...
 def softmax_backward(grad_output: Tensor, output: Tensor, /) -> Tensor: ...
 def to_heads(

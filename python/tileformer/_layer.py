@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from . import _C, _masks
 from ._attention import MultiheadAttention, token_shape
 from ._autograd.attention import KINDS
-from ._autograd.layer import fused_layer
+from ._autograd.support import masks_to_save, needs_gradient
 from ._fusion import Parts, read_parts
 from ._masks import MaskNames, ScoreShape
 from ._nested import run_padded
@@ -113,9 +113,15 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
             parts.dropout,
             autocast_dtype(),
         )
-        if batch is None:
-            return fused_layer(src[None], parts.parameters, masks, options, any(parts.dropout))[0]
-        return fused_layer(src, parts.parameters, masks, options, any(parts.dropout))
+        differentiable = needs_gradient((src, *parts.parameters, masks.padding, masks.general))
+        output = _C.encoder_layer(
+            src[None] if batch is None else src,
+            parts.parameters,
+            masks_to_save(masks) if differentiable else masks[:2],
+            options,
+            differentiable,
+        )
+        return output[0] if batch is None else output
 
     def _call_children(
         self, x: Tensor, padding: Tensor | None, general: Tensor | None, is_causal: bool

@@ -56,7 +56,8 @@ __global__ void __launch_bounds__(kStackedBlockThreads, kBackwardBlocksPerMultip
   columns.load_vector(bias, p.bias);
   float grad_bias[kPackSize] = {};
 
-  for (int64_t step = partial_row; step * blockDim.y * kRows < p.rows; step += gridDim.x / chunks) {
+  for (int64_t step = last_step<kRows>(p.rows) - partial_row; step >= 0;
+       step -= gridDim.x / chunks) {
     const Packs packs(step, chunk, p.rows, p.width);
     Pack<X> x[kRows];
     Pack<Y> grad_y[kRows];

@@ -43,7 +43,8 @@ __global__ void __launch_bounds__(kLargestTeam, 1) layer_norm_backward(const Nor
   float weight[kPackSize];
   Packs(0, 0, p.rows, p.width).load_vector(weight, p.weight, 1.f);
 
-  for (int64_t step = blockIdx.x; step * blockDim.y * kRows < p.rows; step += gridDim.x) {
+  const int64_t first_step = last_step<kRows>(p.rows) - blockIdx.x;
+  for (int64_t step = first_step; step >= 0; step -= gridDim.x) {
     Pack<Stream> z[kRows];
     Pack<GradY> grad_y[kRows];
     RowStatistics statistics[kRows];
@@ -111,7 +112,7 @@ __global__ void __launch_bounds__(kLargestTeam, 1) layer_norm_backward(const Nor
         }
         packs.store(r, Pack<Branch>(grad), p.grad_branch, p.width);
       }
-      if (chunks > 1) gradients.flush(p, packs, step != blockIdx.x);
+      if (chunks > 1) gradients.flush(p, packs, step != first_step);
     }
   }
   if (chunks == 1) gradients.flush(p, Packs(0, 0, p.rows, p.width), false);

@@ -38,12 +38,13 @@ __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
   constexpr int kRows = rows_per_thread(sizeof(Stream));
   const int chunks = chunk_count<kHeld>(p.width);
   const float inverse_width = 1.f / p.width;
+  const unsigned step = gridDim.x - 1 - blockIdx.x;  // see last_step
   TeamReducer reduce;
   Pack<Stream> z[kRows];
 
   float mean[kRows] = {};
   for (int chunk = 0; chunk < chunks; ++chunk) {
-    const ThreadPacks<kRows, kHeld> packs(blockIdx.x, chunk, p.rows, p.width);
+    const ThreadPacks<kRows, kHeld> packs(step, chunk, p.rows, p.width);
     load_z<Branch>(z, p, packs);
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
@@ -58,7 +59,7 @@ __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
 
   float moments[2 * kRows] = {};  // per row: the sums of d and of d^2, where d = z - mean
   for (int chunk = 0; chunk < chunks; ++chunk) {
-    const ThreadPacks<kRows, kHeld> packs(blockIdx.x, chunk, p.rows, p.width);
+    const ThreadPacks<kRows, kHeld> packs(step, chunk, p.rows, p.width);
     if (chunks > 1) load_z<Branch>(z, p, packs);
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) {
@@ -76,7 +77,7 @@ __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
   for (Pack<Stream>& pack : z) pack.keep_packed();
 
   for (int chunk = 0; chunk < chunks; ++chunk) {
-    const ThreadPacks<kRows, kHeld> packs(blockIdx.x, chunk, p.rows, p.width);
+    const ThreadPacks<kRows, kHeld> packs(step, chunk, p.rows, p.width);
     if (chunks > 1) load_z<Branch>(z, p, packs);
     float weight[kPackSize], bias[kPackSize];
     packs.load_vector(weight, p.weight, 1.f);

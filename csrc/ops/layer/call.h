@@ -1,7 +1,7 @@
 // What the layer's forward and backward both work out from their arguments.
 #pragma once
 
-#include "ops/feed_forward.h"
+#include "ops/fused_projections.h"
 #include "ops/layer/layer.h"
 
 namespace tileformer::layer {

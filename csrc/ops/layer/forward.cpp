@@ -1,5 +1,5 @@
-// Each block ends in a GEMM without its bias. The bias, dropout and the residual sum belong to the
-// norm that follows, or at the end of a pre-norm layer to the GEMM's epilogue.
+// Each block ends in a GEMM. Its bias, dropout and the residual sum belong to the norm that
+// follows, or in a pre-norm layer to the GEMM's epilogue where that is faster.
 #include "ops/cast.h"
 #include "ops/layer/call.h"
 #include "ops/linear.h"
@@ -19,10 +19,10 @@ class Forward {
     const Tensor stream =
         input.scalar_type() == call_.stream_dtype() ? input : input.to(call_.stream_dtype());
     CastBatch casts(call_.branch_dtype());
+    const Tensor attention_input = call_.options().norm_first ? Tensor() : casts.add(input);
     for (const Parameter index : {kInWeight, kInBias, kOutWeight, kUpWeight, kDownWeight}) {
       operands_.at(index) = casts.add(call_.parameter(index));
     }
-    const Tensor attention_input = call_.options().norm_first ? Tensor() : casts.add(input);
     casts.launch();
     for (const Parameter weight : kWeights) {
       const Tensor& operand = operands_.at(weight);
@@ -35,34 +35,37 @@ class Forward {
 
  private:
   Tensor post_norm(const Tensor& stream, const Tensor& attention_input) {
+    const NormInputs first = joined(attention(stream, attention_input));
     NormOutputs middle{.y_as_stream = like(stream)};
     if (call_.branch_dtype() != call_.stream_dtype()) middle.y_as_branch = as_operand(stream);
-    norm(kNorm1, joined(stream, attention(attention_input), kAttentionEnd), middle);
+    norm(kNorm1, first, middle);
 
     const Tensor& operand = middle.y_as_branch.defined() ? middle.y_as_branch : middle.y_as_stream;
-    const Tensor branch = project(hidden(operand), operands_[kDownWeight]);
+    const NormInputs second = joined(feed_forward(middle.y_as_stream, operand));
     const NormOutputs last{.y_as_stream = like(stream)};
-    norm(kNorm2, joined(middle.y_as_stream, branch, kFeedForwardEnd), last);
+    norm(kNorm2, second, last);
     return last.y_as_stream;
   }
 
   Tensor pre_norm(const Tensor& stream) {
     const NormOutputs first{.y_as_branch = as_operand(stream)};
     norm(kNorm1, {.stream = stream}, first);
-    const NormInputs sum = joined(stream, attention(first.y_as_branch), kAttentionEnd);
-    const NormOutputs middle{.z = like(stream), .y_as_branch = as_operand(stream)};
-    norm(kNorm2, sum, middle);
-
-    return add_projection(middle.z, hidden(middle.y_as_branch), operands_[kDownWeight],
-                          call_.parameter(kFeedForwardEnd.bias),
-                          call_.dropout(kFeedForwardEnd.site));
+    const ResidualSum terms = attention(stream, first.y_as_branch);
+    // A norm that is given the sum reads no branch and writes no sum.
+    Tensor sum = fused_residual_sum(terms, terms.input.element_size() + stream.element_size());
+    const NormInputs inputs = sum.defined() ? NormInputs{.stream = sum} : joined(terms);
+    NormOutputs middle{.y_as_branch = as_operand(stream)};
+    if (!sum.defined()) middle.z = sum = like(stream);
+    norm(kNorm2, inputs, middle);
+    return residual_sum(feed_forward(sum, middle.y_as_branch));
   }
 
-  Tensor attention(const Tensor& input) {
+  ResidualSum attention(const Tensor& stream, const Tensor& input) {
     keep(kAttentionInput, input);
     const Tensor context = call_.tiled() ? tiled_context(input) : materialised_context(input);
     keep(kContext, context);
-    return project(context, operands_[kOutWeight]);
+    return {stream, context, operands_[kOutWeight], call_.parameter(kAttentionEnd.bias),
+            call_.dropout(kAttentionEnd.site)};
   }
 
   Tensor tiled_context(const Tensor& input) {
@@ -86,17 +89,18 @@ class Forward {
     return to_tokens(context.unsqueeze(0), options.batch_first);
   }
 
-  Tensor hidden(const Tensor& input) {
+  ResidualSum feed_forward(const Tensor& stream, const Tensor& input) {
     const Activated activated =
         activate_projection(input, operands_[kUpWeight], call_.activation_step(), save_);
     keep(kFeedForwardInput, input);
     keep(kActivationTrace, activated.trace);
     keep(kHidden, activated.hidden);
-    return activated.hidden;
+    return {stream, activated.hidden, operands_[kDownWeight], call_.parameter(kFeedForwardEnd.bias),
+            call_.dropout(kFeedForwardEnd.site)};
   }
 
-  NormInputs joined(const Tensor& stream, const Tensor& branch, BranchEnd end) const {
-    return {stream, branch, call_.parameter(end.bias), call_.dropout(end.site)};
+  static NormInputs joined(const ResidualSum& terms) {
+    return {terms.residual, project(terms.input, terms.weight), terms.bias, terms.dropout};
   }
 
   void norm(const NormSlots& slots, NormInputs inputs, NormOutputs outputs) {

@@ -77,4 +77,8 @@ Gradients backward(const Tensor& grad_output, const MaybeParameters& parameters,
                    const MaybeMasks& masks, const MaybeTensor& seed, const Options& options,
                    const std::array<MaybeTensor, kSavedCount>& saved, const Wanted& wanted);
 
+// The forward, with a fresh seed if it has dropout; recorded by autograd if `differentiable`.
+Tensor apply(const Tensor& input, const MaybeParameters& parameters, const MaybeMasks& masks,
+             const Options& options, bool differentiable);
+
 }  // namespace tileformer::layer

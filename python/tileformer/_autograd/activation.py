@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .support import refuse_double_backward
 
 
 class _BiasActivationDropout(torch.autograd.Function):
@@ -26,7 +25,7 @@ class _BiasActivationDropout(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
+        _C.refuse_double_backward()
         x, bias, seed = ctx.saved_tensors
         activation, site, rate = ctx.options
         gradients = _C.activation_backward(grads[0], x, bias, activation, site, rate, seed)

@@ -7,12 +7,7 @@ from torch import Tensor
 
 from .. import _C
 from .._masks import Masks
-from .support import (
-    mask_gradient,
-    masks_to_save,
-    needs_gradient,
-    refuse_double_backward,
-)
+from .support import masks_to_save, needs_gradient
 
 KINDS = dict(_C.AttentionKind.__members__)
 
@@ -31,7 +26,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
+        _C.refuse_double_backward()
         seed, query, key, value, padding, general, *results = ctx.saved_tensors
         grad_out, grad_weights = grads
         if grad_out is None:
@@ -47,9 +42,11 @@ class _Attention(torch.autograd.Function):
             ctx.options,
             results,
         )
-        grad_padding = mask_gradient(grad_scores, padding, ctx.needs_input_grad[-2])
-        grad_general = mask_gradient(grad_scores, general, ctx.needs_input_grad[-1])
-        return None, None, None, *gradients, grad_padding, grad_general
+        grad_masks = (
+            _C.mask_gradient(grad_scores, mask) if needed and grad_scores is not None else None
+            for mask, needed in zip((padding, general), ctx.needs_input_grad[-2:], strict=True)
+        )
+        return None, None, None, *gradients, *grad_masks
 
 
 def attention(

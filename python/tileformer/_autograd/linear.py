@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _C
 from .._paths import autocast_dtype
-from .support import needs_gradient, refuse_double_backward, wanted_dtypes
+from .support import needs_gradient, wanted_dtypes
 
 
 class _Linear(torch.autograd.Function):
@@ -23,7 +23,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
+        _C.refuse_double_backward()
         input, weight = ctx.saved_tensors
         return _C.linear_backward(grads[0], input, weight, *ctx.dtypes)
 

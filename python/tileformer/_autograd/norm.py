@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _C
 from .._paths import autocast_dtype
-from .support import needs_gradient, refuse_double_backward, wanted_dtypes
+from .support import needs_gradient, wanted_dtypes
 
 
 class _LayerNorm(torch.autograd.Function):
@@ -23,7 +23,7 @@ class _LayerNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
+        _C.refuse_double_backward()
         input, statistics, weight = ctx.saved_tensors
         input_dtype, weight_dtype, bias_dtype = ctx.dtypes
         gradients = _C.layer_norm_backward(

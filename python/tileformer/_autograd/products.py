@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .support import cast_for_autocast, refuse_double_backward
+from .support import cast_for_autocast
 
 
 class _Product(torch.autograd.Function):
@@ -19,7 +19,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
+        _C.refuse_double_backward()
         (a, b), grad = ctx.saved_tensors, grads[0]
         grad_a = grad_b = None
         if b is not None:

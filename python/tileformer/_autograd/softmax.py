@@ -7,7 +7,6 @@ from torch import Tensor
 
 from .. import _C
 from .._paths import autocast_dtype
-from .support import refuse_double_backward
 
 
 class _Softmax(torch.autograd.Function):
@@ -19,7 +18,7 @@ class _Softmax(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        refuse_double_backward()
+        _C.refuse_double_backward()
         return _C.softmax_backward(grads[0], ctx.saved_tensors[0])
 
 

@@ -18,16 +18,6 @@ def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
     return False
 
 
-def refuse_double_backward() -> None:
-    """Opens every backward. `once_differentiable` would let a detached gradient through."""
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            "tileformer's kernels do not support create_graph=True (double backward). Run the "
-            "forward under torch.nn.attention.sdpa_kernel(SDPBackend.MATH), which selects stock "
-            "PyTorch's operators."
-        )
-
-
 def wanted_dtypes(ctx: Any, *tensors: Tensor | None) -> list[torch.dtype | None]:
     """For a function's leading arguments: the dtype of each gradient that is needed."""
     pairs = zip(tensors, ctx.needs_input_grad, strict=False)
@@ -51,10 +41,3 @@ def masks_to_save(masks: Masks) -> tuple[Tensor | None, Tensor | None]:
 
 def _copy_unexpanded(mask: Tensor) -> Tensor:
     return mask[tuple(slice(None if stride else 1) for stride in mask.stride())].clone()
-
-
-def mask_gradient(grad_scores: Tensor | None, mask: Tensor | None, needed: bool) -> Tensor | None:
-    if not needed or grad_scores is None or mask is None:
-        return None
-    shared = [axis for axis in range(4) if mask.size(axis) != grad_scores.size(axis)]
-    return grad_scores.sum(shared, keepdim=True, dtype=mask.dtype) if shared else grad_scores

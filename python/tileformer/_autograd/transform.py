@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .support import refuse_double_backward
 
 
 class _ToHeads(torch.autograd.Function):
@@ -16,7 +15,7 @@ class _ToHeads(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
+        _C.refuse_double_backward()
         grad_x = _C.to_tokens(grads[0], True)
         return grad_x, None, None, _C.token_sums(grad_x) if ctx.needs_input_grad[3] else None
 
@@ -29,7 +28,7 @@ class _ToTokens(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        refuse_double_backward()
+        _C.refuse_double_backward()
         count, _, heads, _, _ = ctx.shape
         if count * heads == 0:
             return grads[0].new_empty(ctx.shape)

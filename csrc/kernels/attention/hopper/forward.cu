@@ -71,7 +71,8 @@ class Producer {
     int first_group = 0;
     for (int index = blockIdx.x; index < order.size(); index = order.index_after(index)) {
       const WorkItem work = order.item(index);
-      const int batch = work.head / p.heads;
+      // From the end, which the projection has left in L2.
+      const int batch = p.batch - 1 - work.head / p.heads;
       const int head = work.head % p.heads;
       const Sequence queries(p.queries, batch);
       const Span units = units_of(order.tiles - 1 - work.tile, queries.length());

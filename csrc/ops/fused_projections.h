@@ -1,5 +1,5 @@
-// The GEMMs of the feed-forward block, each with the elementwise pass that follows it: as one
-// kernel where that is faster, and otherwise on cuBLASLt. All tensors are dense.
+// GEMMs together with the elementwise pass that follows them: as one kernel where that is faster,
+// and otherwise on cuBLASLt. All tensors are dense.
 #pragma once
 
 #include "ops/activation.h"
@@ -30,7 +30,18 @@ Tensor differentiate_activation(const Tensor& grad_output, const Tensor& next_we
                                 const Tensor& grad_bias, VectorGradients& vectors);
 
 // residual + dropout(input @ weight^T + bias)
-Tensor add_projection(const Tensor& residual, const Tensor& input, const Tensor& weight,
-                      const Tensor& bias, const Dropout& dropout);
+struct ResidualSum {
+  Tensor residual;
+  Tensor input;
+  Tensor weight;
+  Tensor bias;
+  Dropout dropout;
+};
+
+Tensor residual_sum(const ResidualSum& terms);
+
+// The same from one kernel, or absent unless that wins by sparing the others `spared_bytes` for
+// each element.
+Tensor fused_residual_sum(const ResidualSum& terms, int64_t spared_bytes);
 
 }  // namespace tileformer

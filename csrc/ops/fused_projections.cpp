@@ -1,4 +1,4 @@
-#include "ops/feed_forward.h"
+#include "ops/fused_projections.h"
 
 #include <ATen/cuda/CUDAContextLight.h>
 
@@ -60,7 +60,8 @@ Tensor differentiate_activation(const Tensor& grad_output, const Tensor& next_we
   const Tensor& source = gated ? saved.hidden : saved.trace;
   if (const auto operands = fused_with_activation(grad_output, next_weight, next_weight.size(1))) {
     Tensor grad = allocate(source.sizes(), source.scalar_type());
-    float* partials = vectors.partials_for(grad_bias, ceil_div(operands->m, hopper::kGemmTileRows));
+    const auto [partials] =
+        vectors.partials_for(ceil_div(operands->m, hopper::kGemmTileRows), grad_bias);
     hopper::launch_gemm(
         *operands,
         hopper::SlopeEpilogue{address(source), gated, step.dropout.scale, address(grad), partials},
@@ -73,20 +74,26 @@ Tensor differentiate_activation(const Tensor& grad_output, const Tensor& next_we
   return grad;
 }
 
-Tensor add_projection(const Tensor& residual, const Tensor& input, const Tensor& weight,
-                      const Tensor& bias, const Dropout& dropout) {
-  Tensor sum = allocate(residual.sizes(), residual.scalar_type());
-  const auto operands = fusable(input, weight, weight.size(0));
-  if (operands &&
-      fused_residual_is_faster(*operands, size_of(dtype_of(sum)), gpu().multiProcessorCount)) {
-    hopper::launch_gemm(*operands,
-                        hopper::ResidualEpilogue{any_vector(bias), dropout, dtype_of(sum),
-                                                 address(residual), address(sum)},
-                        current_stream());
-  } else {
-    apply_elementwise({.x = project(input, weight), .bias = bias, .dropout = dropout}, residual,
-                      sum);
+Tensor fused_residual_sum(const ResidualSum& terms, int64_t spared_bytes) {
+  const auto operands = fusable(terms.input, terms.weight, terms.weight.size(0));
+  if (!operands || !fused_residual_is_faster(*operands, spared_bytes, gpu().multiProcessorCount)) {
+    return {};
   }
+  Tensor sum = allocate(terms.residual.sizes(), terms.residual.scalar_type());
+  hopper::launch_gemm(*operands,
+                      hopper::ResidualEpilogue{any_vector(terms.bias), terms.dropout, dtype_of(sum),
+                                               address(terms.residual), address(sum)},
+                      current_stream());
+  return sum;
+}
+
+Tensor residual_sum(const ResidualSum& terms) {
+  const int64_t pass_bytes = terms.input.element_size() + 2 * terms.residual.element_size();
+  if (Tensor sum = fused_residual_sum(terms, pass_bytes); sum.defined()) return sum;
+  Tensor sum = allocate(terms.residual.sizes(), terms.residual.scalar_type());
+  apply_elementwise(
+      {.x = project(terms.input, terms.weight), .bias = terms.bias, .dropout = terms.dropout},
+      terms.residual, sum);
   return sum;
 }
 
