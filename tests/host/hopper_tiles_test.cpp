@@ -47,7 +47,7 @@ TEST(Tma, WeightBoxesMakeUpEitherWeightTile) {
 }
 
 // The element that wgmma reads for index i of the free axis and term k, given this descriptor.
-int wgmma_offset(cute::GmmaDescriptor descriptor, Summed summed, int i, int k) {
+int wgmma_offset(const cute::GmmaDescriptor& descriptor, Summed summed, int i, int k) {
   const auto& fields = descriptor.bitfield;
   const int row_bytes = 256 >> fields.layout_type_;
   const int stride = fields.stride_byte_offset_ * kVectorBytes;
