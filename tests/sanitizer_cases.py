@@ -1,5 +1,7 @@
 """Small cases that reach every kernel, with remainders. test_sanitizer.py runs this file."""
 
+import sys
+
 import torch
 
 import tileformer
@@ -11,7 +13,8 @@ def draw(*shape, dtype=torch.bfloat16):
 
 
 def differentiate(output):
-    print(output.grad_fn.name(), tuple(output.shape), flush=True)
+    # Progress stays off stdout, where any line that names our namespace counts as a finding.
+    print(output.grad_fn.name(), tuple(output.shape), file=sys.stderr)
     output.backward(output.detach())
     torch.cuda.synchronize()
 
