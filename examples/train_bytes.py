@@ -2,9 +2,9 @@
 
 import argparse
 import copy
+import dataclasses
 import statistics
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -20,7 +20,7 @@ BYTE_VALUES = 256
 WARM_UP_STEPS = 5  # left out of the speed
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Size:
     width: int
     heads: int
@@ -59,7 +59,7 @@ class ByteModel(nn.Module):
         return self.head(hidden)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Run:
     losses: list[float]
     bytes_per_second: float
@@ -70,8 +70,18 @@ class Run:
         return statistics.fmean(self.losses[-max(1, len(self.losses) // 10) :])
 
 
-def train(name: str, model: nn.Module, windows: Tensor, starts: Tensor) -> Run:
-    """`windows[starts[step]]` is a step's batch: [batch, context + 1] bytes."""
+def default_text() -> bytes:
+    return "".join(topics.values()).encode()
+
+
+def batches(text: bytes, size: Size, device: torch.device) -> tuple[Tensor, Tensor]:
+    """`windows, starts`, where `windows[starts[step]]` is a batch: [batch, context + 1] bytes."""
+    data = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device)
+    windows = data.unfold(0, size.context + 1, 1)
+    return windows, torch.randint(len(windows), (size.steps, size.batch), device=device)
+
+
+def train(name: str, model: nn.Module, windows: Tensor, starts: Tensor, *, autocast: bool) -> Run:
     device, steps = windows.device, len(starts)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -82,7 +92,7 @@ def train(name: str, model: nn.Module, windows: Tensor, starts: Tensor) -> Run:
         if step == WARM_UP_STEPS:
             started = synchronised_time(device)
         batch = windows[starts[step]].long()
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
             loss = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
         optimizer.zero_grad()
         loss.backward()
@@ -114,6 +124,7 @@ def parse_arguments(size: Size) -> tuple[argparse.Namespace, bytes]:
     parser.add_argument("text", nargs="?", type=Path, help="a file (default: Python's help topics)")
     parser.add_argument("--steps", type=int, default=size.steps)
     parser.add_argument("--dropout", type=float, default=0.0)
+    parser.add_argument("--float32", action="store_true", help="train without autocast")
     parser.add_argument(
         "--output", type=Path, default=Path("results"), help="a folder for the plot"
     )
@@ -123,7 +134,7 @@ def parse_arguments(size: Size) -> tuple[argparse.Namespace, bytes]:
     if not 0 <= arguments.dropout <= 1:
         parser.error(f"--dropout is {arguments.dropout}, but must be from 0 to 1")
     try:
-        text = arguments.text.read_bytes() if arguments.text else "".join(topics.values()).encode()
+        text = arguments.text.read_bytes() if arguments.text else default_text()
         arguments.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         parser.error(str(error))
@@ -140,12 +151,14 @@ def main() -> None:
         print("No GPU: training a smaller model on the stock path, so expect no gain in speed.")
 
     torch.manual_seed(0)
-    data = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device)
-    windows = data.unfold(0, size.context + 1, 1)
-    starts = torch.randint(len(windows), (arguments.steps, size.batch), device=device)
+    windows, starts = batches(text, dataclasses.replace(size, steps=arguments.steps), device)
     stock = ByteModel(size, arguments.dropout).to(device)
     models = {"stock": stock, "tileformer": tileformer.convert(copy.deepcopy(stock))}
-    runs = {name: train(name, model, windows, starts) for name, model in models.items()}
+    autocast = device.type == "cuda" and not arguments.float32
+    runs = {
+        name: train(name, model, windows, starts, autocast=autocast)
+        for name, model in models.items()
+    }
 
     for name, run in runs.items():
         print(f"{name:>10}: {run.bytes_per_second:12,.0f} bytes/s, final loss {run.final_loss:.4f}")

@@ -4,6 +4,7 @@
 
 #include "ops/fusion_choice.h"
 #include "ops/linear.h"
+#include "ops/split_gemm.h"
 
 namespace tileformer {
 namespace {
@@ -30,6 +31,10 @@ std::optional<hopper::GemmOperands> fused_with_activation(const Tensor& a, const
   return operands && fused_activation_is_faster(*operands) ? operands : std::nullopt;
 }
 
+std::optional<SplitGemm> split_projection(const Tensor& input, const Tensor& weight) {
+  return SplitGemm::plan_fused(Matrix::flat(input), Matrix::flat(weight).transposed());
+}
+
 }  // namespace
 
 Activated activate_projection(const Tensor& input, const Tensor& weight, const ActivationStep& step,
@@ -45,6 +50,15 @@ Activated activate_projection(const Tensor& input, const Tensor& weight, const A
         hopper::ActivationEpilogue{any_vector(step.bias), step.activation, step.dropout,
                                    address(result.hidden), address(result.trace)},
         current_stream());
+    return result;
+  }
+  if (const auto gemm = split_projection(input, weight)) {
+    Activated result{like_product(), traced ? like_product() : Tensor()};
+    gemm->run(hopper::SplitForward{.bias = floats(step.bias),
+                                   .activation = step.activation,
+                                   .dropout = step.dropout,
+                                   .product = floats(result.trace),
+                                   .out = floats(result.hidden)});
     return result;
   }
   const Tensor product = project(input, weight);
@@ -68,13 +82,30 @@ Tensor differentiate_activation(const Tensor& grad_output, const Tensor& next_we
         current_stream());
     return grad;
   }
+  const Tensor bias = gated ? Tensor() : step.bias;
+  if (const auto gemm = SplitGemm::plan_fused(Matrix::flat(grad_output), Matrix::flat(next_weight))) {
+    Tensor grad = allocate(source.sizes(), source.scalar_type());
+    const auto [partials] =
+        vectors.partials_for(ceil_div(row_count(grad), hopper::kSplitSumRows), grad_bias);
+    gemm->run(hopper::SplitBackward{floats(source), floats(bias), step.activation, step.dropout,
+                                    floats(grad), partials});
+    return grad;
+  }
   Tensor grad = project_gradient(grad_output, next_weight);
-  differentiate_elementwise({source, gated ? Tensor() : step.bias, step.activation, step.dropout},
-                            grad, grad, grad_bias, vectors);
+  differentiate_elementwise({source, bias, step.activation, step.dropout}, grad, grad, grad_bias,
+                            vectors);
   return grad;
 }
 
 Tensor fused_residual_sum(const ResidualSum& terms, int64_t spared_bytes) {
+  if (const auto gemm = split_projection(terms.input, terms.weight)) {
+    Tensor sum = allocate(terms.residual.sizes(), at::kFloat);
+    gemm->run(hopper::SplitForward{.bias = floats(terms.bias),
+                                   .dropout = terms.dropout,
+                                   .residual = floats(terms.residual),
+                                   .out = floats(sum)});
+    return sum;
+  }
   const auto operands = fusable(terms.input, terms.weight, terms.weight.size(0));
   if (!operands || !fused_residual_is_faster(*operands, spared_bytes, gpu().multiProcessorCount)) {
     return {};

@@ -15,8 +15,8 @@ struct ActivationStep {
 
 struct Activated {
   Tensor hidden;
-  // For the backward: the product, or from a fused kernel the slope. Absent for ReLU, whose output
-  // shows its gate.
+  // For the backward: the product, or from the fused 16-bit kernel the slope. Absent for ReLU,
+  // whose output shows its gate.
   Tensor trace;
 };
 

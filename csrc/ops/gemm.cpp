@@ -2,23 +2,18 @@
 
 #include <ATen/Context.h>
 #include <ATen/cuda/CUDAContextLight.h>
-#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/util/accumulate.h>
 
 #include <numeric>
 
 #include "common/launch.h"
+#include "ops/split_gemm.h"
 
 namespace tileformer {
 namespace {
 
 int address_alignment(const void* data) {
   return static_cast<int>(std::gcd(reinterpret_cast<uintptr_t>(data), uintptr_t{kVectorBytes}));
-}
-
-bool tf32_allowed() {
-  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-         at::Float32Precision::TF32;
 }
 
 // A sum of no terms, which cuBLASLt does not take.
@@ -35,6 +30,11 @@ void write_empty_product(const Matrix& result, const GemmTerms& terms) {
 }
 
 }  // namespace
+
+bool tf32_allowed() {
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
+}
 
 Matrix Matrix::flat(const Tensor& tensor) {
   void* data = address(tensor);
@@ -66,6 +66,7 @@ void gemm(const Matrix& a, const Matrix& b, const Matrix& result, const GemmTerm
                         b.columns == result.columns);
   if (result.batch == 0 || result.rows == 0 || result.columns == 0) return;
   if (a.columns == 0) return write_empty_product(result, terms);
+  if (try_split_gemm(a, b, result, terms)) return;
   GemmParams params{.handle = at::cuda::getCurrentCUDABlasLtHandle(),
                     .shape = {.m = a.rows,
                               .n = b.columns,
@@ -84,8 +85,7 @@ void gemm(const Matrix& a, const Matrix& b, const Matrix& result, const GemmTerm
                     .d = result.data,
                     .bias = address(terms.bias),
                     .alpha = static_cast<float>(terms.alpha)};
-  const c10::DataPtr workspace = c10::cuda::CUDACachingAllocator::get()->allocate(
-      gemm_workspace_bytes(params.handle, params.shape));
+  const c10::DataPtr workspace = allocate_bytes(gemm_workspace_bytes(params.handle, params.shape));
   params.workspace = workspace.get();
   launch_gemm(params, current_stream());
 }

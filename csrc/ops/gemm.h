@@ -1,10 +1,13 @@
-// GEMMs on tensors, with PyTorch's cuBLASLt handle and its TF32 setting.
+// GEMMs on tensors: split float32 where that serves, and otherwise on PyTorch's cuBLASLt handle.
 #pragma once
 
 #include "kernels/gemm/gemm.h"
 #include "ops/tensors.h"
 
 namespace tileformer {
+
+// Through any of PyTorch's switches.
+bool tf32_allowed();
 
 // A view of a tensor, which must outlive it.
 struct Matrix {

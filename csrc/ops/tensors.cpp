@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/cuda/EmptyTensor.h>
 #include <ATen/ops/empty.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 #include <c10/util/accumulate.h>
 
@@ -26,6 +27,10 @@ Tensor allocate(at::IntArrayRef sizes, ScalarType dtype) {
     return at::empty(sizes, at::TensorOptions(at::kCUDA).dtype(dtype));
   }
   return at::detail::empty_cuda(sizes, dtype, at::Device(at::kCUDA), std::nullopt);
+}
+
+c10::DataPtr allocate_bytes(size_t bytes) {
+  return c10::cuda::CUDACachingAllocator::get()->allocate(bytes);
 }
 
 Tensor allocate_rows(const Tensor& like, int64_t width, ScalarType dtype) {

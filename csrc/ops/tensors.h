@@ -34,6 +34,9 @@ inline DType dtype_of(const Tensor& tensor) { return kernel_dtype(tensor.scalar_
 // On the current device.
 Tensor allocate(at::IntArrayRef sizes, ScalarType dtype);
 
+// Scratch on the current device and stream, without the cost of a tensor.
+c10::DataPtr allocate_bytes(size_t bytes);
+
 // Shaped like `like`, but for the last axis.
 Tensor allocate_rows(const Tensor& like, int64_t width, ScalarType dtype);
 

@@ -10,6 +10,7 @@
 #include "kernels/attention/hopper/traits.cuh"
 #include "kernels/attention/portable/traits.cuh"
 #include "kernels/gemm/hopper/tiles.cuh"
+#include "kernels/split_gemm/hopper/tiles.cuh"
 
 namespace tileformer {
 
@@ -48,6 +49,7 @@ void for_each_tile(Visit visit) {
   }
   (std::make_index_sequence<kHeadSizes.size()>{});
   visit_tiles<InputTile, ForwardWeightTile, BackwardWeightTile, WeightBox, ProductTile>(visit);
+  visit_tiles<LeftTile<false>, LeftTile<true>, PartTile<64>, PartTile<128>>(visit);
 }
 
 }  // namespace tileformer::hopper

@@ -140,22 +140,30 @@ __device__ __forceinline__ void start_product(GroupResult<kColumns>& result, con
   cute::warpgroup_commit_batch();
 }
 
+// result = a @ b, or +=, for a caller that opens and commits the batch itself.
+template <int kColumns, class T, int kDepth, class B>
+__device__ __forceinline__ void issue_from_registers(GroupResult<kColumns>& result,
+                                                     RegisterOperand<T, kDepth>& a, const B& b,
+                                                     bool accumulate) {
+  using E = CuteType<T>;
+  using Atom =
+      decltype(gmma::rs_op_selector<E, E, float, AtomShape<kColumns>, gmma::Major::K, B::kMajor>());
+#pragma unroll
+  for (int k = 0; k < kDepth; k += kSliceDepth) {
+    OperandSlice<kWarpRows>& slice = a.slices[k / kSliceDepth];
+    issue<Atom>(result, accumulate || k > 0, slice.atom(0, 0), slice.atom(0, 1), slice.atom(0, 2),
+                slice.atom(0, 3), b.slice(k));
+  }
+}
+
 // Starts result += a @ b.
 template <int kColumns, class T, int kDepth, class B>
 __device__ __forceinline__ void start_adding(GroupResult<kColumns>& result,
                                              RegisterOperand<T, kDepth>& a, const B& b) {
-  using E = CuteType<T>;
-  using Atom =
-      decltype(gmma::rs_op_selector<E, E, float, AtomShape<kColumns>, gmma::Major::K, B::kMajor>());
   pin(a);
   pin(result);
   cute::warpgroup_arrive();
-#pragma unroll
-  for (int k = 0; k < kDepth; k += kSliceDepth) {
-    OperandSlice<kWarpRows>& slice = a.slices[k / kSliceDepth];
-    issue<Atom>(result, true, slice.atom(0, 0), slice.atom(0, 1), slice.atom(0, 2),
-                slice.atom(0, 3), b.slice(k));
-  }
+  issue_from_registers(result, a, b, true);
   cute::warpgroup_commit_batch();
 }
 

@@ -1,0 +1,107 @@
+#include "common/launch.cuh"
+#include "common/split.cuh"
+#include "kernels/split_gemm/hopper/passes.h"
+#include "kernels/split_gemm/hopper/tiles.cuh"
+
+namespace tileformer::hopper {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kBlockColumns = kThreads / (kSplitDepth / kChunk);
+
+size_t parts_bytes(const SplitShape& s) {
+  return sizeof(uint16_t) * kSplitParts * kSplitDepth * s.runs() * s.tile_columns *
+         s.column_tiles();
+}
+
+// A thread takes eight terms of one column, and a warp 32 terms of eight: whole sectors, whichever
+// way round the operand is stored.
+__global__ void __launch_bounds__(kThreads) split_right(const __grid_constant__ SplitOperands p) {
+  const SplitShape& s = p.shape;
+  const unsigned blocks_across = s.column_tiles() * (s.tile_columns / kBlockColumns);
+  const int run = blockIdx.x / blocks_across;
+  const int column =
+      blockIdx.x % blocks_across * kBlockColumns + threadIdx.x / 64 * 8 + threadIdx.x % 8;
+  const int term_in_run = threadIdx.x / 8 % 8 * kChunk;
+  const int term = run * kSplitDepth + term_in_run;
+  const int count = column < s.n ? min(s.k - term, kChunk) : 0;
+  await_earlier_kernels();
+
+  float values[kChunk];
+  if (p.right_transposed) {
+    load_floats<false>(values, {p.right}, int64_t{column} * s.k + term, count);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      values[i] = i < count ? p.right[int64_t{term + i} * s.n + column] : 0.f;
+    }
+  }
+  uint32_t words[kChunk / 2][kSplitParts];
+#pragma unroll
+  for (int i = 0; i < kChunk / 2; ++i) split_pair(values[2 * i], values[2 * i + 1], words[i]);
+
+  // A narrower PartTile is the first rows of this one.
+  const int offset = PartTile<128>::offset({}, {part_row(column % s.tile_columns), term_in_run});
+  const int64_t first_tile = (int64_t{column / s.tile_columns} * s.runs() + run) * kSplitParts;
+#pragma unroll
+  for (int part = 0; part < kSplitParts; ++part) {
+    uint16_t* tile =
+        static_cast<uint16_t*>(p.scratch) + (first_tile + part) * s.tile_columns * kSplitDepth;
+    *reinterpret_cast<uint4*>(tile + offset) = {words[0][part], words[1][part], words[2][part],
+                                                words[3][part]};
+  }
+}
+
+// The threads of a column of the block take turns at the shares of four elements.
+__global__ void __launch_bounds__(kThreads)
+    add_shares(const float* products, SplitShape s, const __grid_constant__ SplitForward p) {
+  const int64_t size = int64_t{s.m} * s.n;
+  const int64_t first = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * 4;
+  float4 sum{};
+  const auto add = [&](const void* source) {
+    const float4 four = *static_cast<const float4*>(source);
+    sum = {sum.x + four.x, sum.y + four.y, sum.z + four.z, sum.w + four.w};
+  };
+  await_earlier_kernels();
+  if (first < size) {
+#pragma unroll 4
+    for (int share = threadIdx.y; share < s.shares; share += blockDim.y) {
+      add(products + share * size + first);
+    }
+  }
+  __shared__ float4 by_thread[kThreads];
+  by_thread[threadIdx.y * blockDim.x + threadIdx.x] = sum;
+  __syncthreads();
+  if (threadIdx.y > 0 || first >= size) return;
+  for (int turn = 1; turn < blockDim.y; ++turn) add(&by_thread[turn * blockDim.x + threadIdx.x]);
+  if (p.bias != nullptr) add(p.bias + first % s.n);
+  if (p.residual != nullptr) add(p.residual + first);
+  *reinterpret_cast<float4*>(p.out + first) = sum;
+}
+
+}  // namespace
+
+size_t split_scratch_bytes(const SplitShape& s) {
+  return parts_bytes(s) + (s.shares > 1 ? sizeof(float) * s.shares * s.m * s.n : 0);
+}
+
+float* share_products(const SplitOperands& p) {
+  return reinterpret_cast<float*>(static_cast<char*>(p.scratch) + parts_bytes(p.shape));
+}
+
+void launch_split_right(const SplitOperands& p, cudaStream_t stream) {
+  const SplitShape& s = p.shape;
+  const int64_t blocks = int64_t{s.runs()} * s.column_tiles() * (s.tile_columns / kBlockColumns);
+  launch_kernel("split_right", split_right, {grid_size(blocks), kThreads}, stream, p);
+}
+
+void launch_add_shares(const SplitOperands& p, const SplitForward& epilogue, cudaStream_t stream) {
+  const SplitShape& s = p.shape;
+  const int turns = s.shares > 16 ? 8 : 1;
+  const int across = kThreads / turns;
+  launch_kernel("add_shares", add_shares,
+                {grid_size(ceil_div(int64_t{s.m} * s.n / 4, across)), dim3(across, turns)}, stream,
+                share_products(p), s, epilogue);
+}
+
+}  // namespace tileformer::hopper
