@@ -2,6 +2,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "kernels/attention/hopper/hopper.h"
+#include "kernels/attention/portable/float32/float32.h"
 #include "ops/activation.h"
 #include "ops/attention.h"
 #include "ops/gemm.h"
@@ -18,6 +19,7 @@ namespace {
 void bind_options(py::module_& module) {
   module.attr("LARGEST_TILED_HEAD") = kLargestTiledHead;
   module.attr("LARGEST_HOPPER_HEAD") = hopper::kLargestHead;
+  module.attr("LARGEST_FLOAT32_HEAD") = portable::float32::kLargestHead;
   py::enum_<Activation>(module, "Activation")
       .value("identity", Activation::kIdentity)
       .value("relu", Activation::kRelu)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import tileformer
 from support import replay
 from support.accuracy import (
     HALF_DTYPES,
@@ -219,7 +220,7 @@ def check_dropout(tensors, causal=False):
 
 @pytest.fixture
 def unrepeatable():
-    """Lets the Hopper backward split a head among blocks. Leaves NaN in the free memory."""
+    """Lets a backward split a head among blocks. Leaves NaN in the free memory."""
     torch.use_deterministic_algorithms(False)
     poison = [torch.full((2**size,), torch.nan, device="cuda") for size in range(8, 25)]
     del poison
@@ -282,7 +283,9 @@ def test_a_mask_gets_its_gradient(shape, dtype):
 
 def test_heads_wider_than_the_tiles_and_rows_wider_than_a_team():
     check(heads(torch.bfloat16, 40, 40, 320))
-    check(heads(torch.float32, 9, 5000, 8), torch.rand(9, 5000, device="cuda") < 0.5)
+    check(heads(torch.float32, 40, 40, 129))
+    with tileformer.use_attention("materialised"):
+        check(heads(torch.float32, 9, 5000, 8), torch.rand(9, 5000, device="cuda") < 0.5)
 
 
 @pytest.mark.parametrize(

@@ -5,18 +5,22 @@ import warnings
 import pytest
 import torch
 
+import tileformer
 from support.layers import check_module, our_layer, padding_mask, run_module, stock_layer
 
 BATCH, LENGTH = 3, 150
 
 
-@pytest.fixture(params=["materialised", "tiled"])
+@pytest.fixture(
+    params=[("materialised", torch.float32), ("auto", torch.float32), ("auto", torch.bfloat16)],
+    ids=["materialised", "tiled-float32", "tiled-bfloat16"],
+)
 def dtype(request, device):
-    if request.param == "materialised":
-        return torch.float32
-    if device == "cpu":
+    kind, dtype = request.param
+    if device == "cpu" and kind != "materialised":
         pytest.skip("the CPU has one form of attention")
-    return torch.bfloat16
+    with tileformer.use_attention(kind):
+        yield dtype
 
 
 @pytest.fixture

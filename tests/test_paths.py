@@ -80,7 +80,7 @@ def test_obstacles_on_a_gpu(pretend_gpu):
 @pytest.mark.parametrize(
     ("dtype", "call", "reason"),
     [
-        (torch.float32, AttentionCall(64, ()), "float32"),
+        (torch.float32, AttentionCall(129, ()), "over 128 in float32"),
         (torch.float16, AttentionCall(264, ()), "head size"),
         (torch.float16, AttentionCall(64, (), need_weights=True), "need_weights"),
         (torch.float16, AttentionCall(64, [torch.ones(1, requires_grad=True)]), "gradient"),
@@ -117,6 +117,16 @@ def test_hopper_kernels_need_their_gpu_and_head_size(pretend_gpu, monkeypatch):
         pytest.raises(RuntimeError, match="capability"),
     ):
         kind_for(64)
+
+
+@pytest.mark.parametrize("kind", ["auto", "hopper", "portable"])
+@pytest.mark.parametrize("is_hopper", [False, True])
+def test_float32_has_one_tiled_kind_which_meets_either_pin(
+    pretend_gpu, monkeypatch, is_hopper, kind
+):
+    monkeypatch.setattr(_build, "is_hopper", lambda index: is_hopper)
+    with tileformer.strict(), tileformer.use_attention(kind):
+        assert _paths.choose(torch.ones(1), attention=AttentionCall(128, ())).attention == "portable"
 
 
 def test_use_attention_names_the_kinds():

@@ -6,6 +6,7 @@
 
 #include "kernels/attention/attention.h"
 #include "kernels/attention/hopper/hopper.h"
+#include "kernels/attention/portable/float32/float32.h"
 
 namespace tileformer {
 namespace {
@@ -19,8 +20,15 @@ int extent(int64_t size) {
   return static_cast<int>(size);
 }
 
-// A tensor as the kernels can address it: itself if its rows are whole 16-byte vectors, otherwise
-// a stand-in whose rows are padded with zeros.
+// The 16-bit kernels take rows of whole 16-byte vectors, and the float32 kernels any rows.
+bool takes_any_rows(const Tensor& tensor) { return tensor.scalar_type() == at::kFloat; }
+
+int64_t padded_size(const Tensor& tensor) {
+  return takes_any_rows(tensor) ? tensor.size(3) : round_up(tensor.size(3), kTiledHeadMultiple);
+}
+
+// A tensor as the kernels can address it: itself if they take its rows, otherwise a stand-in whose
+// rows are padded with zeros.
 class Staged {
  public:
   static Staged input(const Tensor& tensor) {
@@ -42,12 +50,9 @@ class Staged {
  private:
   explicit Staged(const Tensor& tensor) : tensor_(tensor), storage_(tensor) {
     const int64_t steps = tensor.size(3) | tensor.stride(0) | tensor.stride(1) | tensor.stride(2);
-    if (steps % kTiledHeadMultiple == 0 && tensor.stride(3) == 1 && !tensor.is_neg() &&
-        vector_aligned(address(tensor))) {
-      return;
-    }
-    storage_ =
-        allocate_rows(tensor, round_up(tensor.size(3), kTiledHeadMultiple), tensor.scalar_type());
+    const bool aligned = steps % kTiledHeadMultiple == 0 && vector_aligned(address(tensor));
+    if ((aligned || takes_any_rows(tensor)) && tensor.stride(3) == 1 && !tensor.is_neg()) return;
+    storage_ = allocate_rows(tensor, padded_size(tensor), tensor.scalar_type());
   }
 
   bool has_stand_in() const { return !storage_.is_same(tensor_); }
@@ -69,8 +74,8 @@ class Problem {
                 .batch = extent(tensors.query.size(0)),
                 .heads = extent(tensors.query.size(1)),
                 .heads_per_key_head = group_size(tensors),
-                .head_size = extent(round_up(tensors.query.size(3), kTiledHeadMultiple)),
-                .value_size = extent(round_up(tensors.value.size(3), kTiledHeadMultiple)),
+                .head_size = extent(padded_size(tensors.query)),
+                .value_size = extent(padded_size(tensors.value)),
                 .queries = {extent(tensors.query.size(2))},
                 .keys = {extent(tensors.key.size(2))},
                 .query = query_.view(),
@@ -127,6 +132,9 @@ Tensor allocate_scratch(size_t bytes) {
 }
 
 void launch_forward(const AttentionSetting& setting, const AttentionParams& params) {
+  if (params.dtype == DType::kFloat32) {
+    return portable::float32::launch_forward(params, current_stream());
+  }
   if (!runs_on_hopper(setting, params)) return portable::launch_forward(params, current_stream());
   const Tensor scratch = allocate_scratch(hopper::forward_scratch_bytes(params));
   hopper::launch_forward(params, address(scratch), current_stream());
@@ -134,8 +142,13 @@ void launch_forward(const AttentionSetting& setting, const AttentionParams& para
 
 void launch_backward(const AttentionSetting& setting, AttentionBackwardParams params) {
   const AttentionParams& p = params.forward;
+  const bool repeatable = at::globalContext().deterministicAlgorithms();
+  if (p.dtype == DType::kFloat32) {
+    const Tensor scratch = allocate_scratch(portable::float32::backward_scratch_bytes(p));
+    return portable::float32::launch_backward(params, repeatable, address(scratch),
+                                              current_stream());
+  }
   if (runs_on_hopper(setting, p)) {
-    const bool repeatable = at::globalContext().deterministicAlgorithms();
     const Tensor scratch = allocate_scratch(hopper::backward_scratch_bytes(p, repeatable));
     return hopper::launch_backward(params, repeatable, address(scratch), current_stream());
   }

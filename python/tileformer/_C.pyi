@@ -8,6 +8,7 @@ _Maybes = Sequence[Tensor | None]
 
 LARGEST_TILED_HEAD: int
 LARGEST_HOPPER_HEAD: int
+LARGEST_FLOAT32_HEAD: int
 
 class Activation(Enum):
     identity = 0

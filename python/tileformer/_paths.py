@@ -82,9 +82,12 @@ def _attention_kind(input: Tensor, call: AttentionCall) -> tuple[str, str]:
     pinned = settings.attention
     if pinned == "materialised":
         return pinned, "use_attention pins it"
-    untiled_because = _why_not_tiled(autocast_dtype() or input.dtype, call)
+    dtype = autocast_dtype() or input.dtype
+    untiled_because = _why_not_tiled(dtype, call)
     if untiled_because is not None:
         kind, reason = "materialised", untiled_because
+    elif dtype is torch.float32:  # one family serves every GPU, so it meets either pin
+        return "portable", "the kernels serve this call"
     elif pinned == "portable":
         kind, reason = pinned, "use_attention pins it"
     elif not _build.is_hopper(input.get_device()):
@@ -100,10 +103,10 @@ def _attention_kind(input: Tensor, call: AttentionCall) -> tuple[str, str]:
 
 
 def _why_not_tiled(dtype: torch.dtype, call: AttentionCall) -> str | None:
-    if dtype is torch.float32:
-        return "tiled attention does not take float32"
     if call.need_weights:
         return "need_weights=True asks for the probabilities"
+    if dtype is torch.float32 and call.head_size > _C.LARGEST_FLOAT32_HEAD:
+        return f"the head size, {call.head_size}, is over {_C.LARGEST_FLOAT32_HEAD} in float32"
     if call.head_size > _C.LARGEST_TILED_HEAD:
         return f"the head size, {call.head_size}, is over {_C.LARGEST_TILED_HEAD}"
     for mask in call.masks:

@@ -15,6 +15,8 @@ class Pinned(NamedTuple):
     def require_head_size(self, size):
         if self.kind == "hopper" and size > 128:
             pytest.skip("the Hopper kernels serve head sizes to 128")
+        if self == ("portable", torch.float32) and size > 128:
+            pytest.skip("the float32 kernels serve head sizes to 128")
 
 
 each_kind = pytest.mark.parametrize(
@@ -22,6 +24,7 @@ each_kind = pytest.mark.parametrize(
     [
         Pinned("materialised", torch.float32),
         Pinned("materialised", torch.bfloat16),
+        Pinned("portable", torch.float32),
         Pinned("portable", torch.bfloat16),
         Pinned("portable", torch.float16),
         Pinned("hopper", torch.bfloat16),
