@@ -8,7 +8,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tileformer
 from support.accuracy import assert_identical, awkward, differentiate, short, unaligned
-from support.layers import check_module, our_layer, padding_mask, run_module, stock_layer
+from support.layers import (
+    check_module,
+    each_route,
+    our_layer,
+    padding_mask,
+    run_module,
+    stock_layer,
+)
 
 each_order = pytest.mark.parametrize("norm_first", [False, True], ids=["post", "pre"])
 each_form = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=short)
@@ -42,8 +49,12 @@ def test_empty_input(device, shape, padded, norm_first, dtype):
 @pytest.mark.gpu
 @each_form
 @pytest.mark.parametrize("disguise", [awkward, unaligned])
-def test_strides_change_nothing(disguise, dtype):
-    layer, x = our_layer("cuda", dtype), torch.randn(3, 70, 64, device="cuda", dtype=dtype)
+@each_route
+def test_strides_change_nothing(disguise, dtype, width):
+    layer, x = (
+        our_layer("cuda", dtype, width=width),
+        torch.randn(3, 70, width, device="cuda", dtype=dtype),
+    )
     masks = {
         "src_mask": torch.rand(12, 70, 70, device="cuda") < 0.2,
         "src_key_padding_mask": padding_mask([70, 9, 33], 70, "cuda"),
@@ -57,9 +68,10 @@ def test_strides_change_nothing(disguise, dtype):
 
 @each_form
 @each_order
-def test_arguments_are_not_written_and_the_output_may_be(device, norm_first, dtype):
-    layer = our_layer(device, dtype, norm_first=norm_first)
-    x = torch.randn(3, 20, 64, device=device, dtype=dtype, requires_grad=True)
+@each_route
+def test_arguments_are_not_written_and_the_output_may_be(device, norm_first, dtype, width):
+    layer = our_layer(device, dtype, width=width, norm_first=norm_first)
+    x = torch.randn(3, 20, width, device=device, dtype=dtype, requires_grad=True)
     twos, original = torch.full_like(x, 2), x.detach().clone()
     (expected,) = torch.autograd.grad(layer(x), x, twos)
     assert (twos == 2).all()
@@ -98,10 +110,11 @@ def test_autocast_output_dtype(device, dtype, training, norm_first):
 
 @pytest.mark.gpu
 @each_order
-def test_overflow_reaches_the_gradient_scaler(norm_first):
-    layer = our_layer("cuda", activation="relu", dropout=0.1, norm_first=norm_first)
+@each_route
+def test_overflow_reaches_the_gradient_scaler(norm_first, width):
+    layer = our_layer("cuda", width=width, activation="relu", dropout=0.1, norm_first=norm_first)
     with torch.autocast("cuda", torch.float16):
-        output = layer(torch.randn(2, 50, 64, device="cuda"))
+        output = layer(torch.randn(2, 50, width, device="cuda"))
     output.backward(1e8 * torch.randn_like(output))
     assert not layer.linear1.weight.grad.isfinite().all()
 
@@ -132,9 +145,10 @@ def test_runs_on_the_inputs_device():
 
 
 @each_form
-def test_retain_graph_and_offloading(device, dtype):
-    layer = our_layer(device, dtype, activation="relu")
-    x = torch.randn(3, 21, 64, device=device, dtype=dtype, requires_grad=True)
+@each_route
+def test_retain_graph_and_offloading(device, dtype, width):
+    layer = our_layer(device, dtype, width=width, activation="relu")
+    x = torch.randn(3, 21, width, device=device, dtype=dtype, requires_grad=True)
     output = layer(x)
     first, second = (torch.autograd.grad(output, x, x, retain_graph=True)[0] for _ in range(2))
     assert torch.equal(first, second)

@@ -13,6 +13,8 @@ from support.layers import (
     check_module,
     check_with_replay,
     converted,
+    each_route,
+    kernel_names,
     padding_mask,
     run_module,
     stock_layer,
@@ -52,9 +54,9 @@ def test_sizes(pinned, sizes, batch_first, norm_first):
 def test_activations_and_dropout(activation, dropout, norm_first, precision):
     dtype, autocast = PRECISIONS[precision]
     layer = stock_layer(
-        "cuda", dtype, 128, 2, 328, activation=activation, dropout=dropout, norm_first=norm_first
+        "cuda", dtype, 144, 2, 328, activation=activation, dropout=dropout, norm_first=norm_first
     )
-    check_with_replay(layer, tokens(dtype, 3, 150, 128), autocast)
+    check_with_replay(layer, tokens(dtype, 3, 150, 144), autocast)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "amp-bf16"])
@@ -65,10 +67,10 @@ def test_activations_and_dropout(activation, dropout, norm_first, precision):
         ("gelu", 0.0, 256, 1024),
         ("gelu", 0.1, 760, 3080),
         ("gelu", 0.1, 264, 776),
-        ("relu", 0.1, 40, 520),
+        ("relu", 0.1, 136, 520),
         (F.silu, 0.2, 520, 8),
     ],
-    ids=["round", "deep enough to fuse the residual", "remainders", "shallow", "narrow"],
+    ids=["round", "deep enough to fuse the residual", "remainders", "gated", "shallow"],
 )
 def test_enough_tokens_for_the_fused_gemms(
     activation, dropout, width, hidden, norm_first, precision
@@ -113,19 +115,21 @@ def test_each_site_has_its_own_rate_and_mode(pinned, batch_first):
 
 @each_precision
 @each_order
-def test_without_biases_or_norm_weights(precision, norm_first):
+@each_route
+def test_without_biases_or_norm_weights(precision, norm_first, width):
     dtype, autocast = PRECISIONS[precision]
-    layer = stock_layer("cuda", dtype, bias=False, norm_first=norm_first)
-    layer.norm2 = nn.LayerNorm(64, elementwise_affine=False)
-    check_module(layer, tokens(dtype, 3, 50, 64), autocast=autocast)
+    layer = stock_layer("cuda", dtype, width=width, bias=False, norm_first=norm_first)
+    layer.norm2 = nn.LayerNorm(width, elementwise_affine=False)
+    check_module(layer, tokens(dtype, 3, 50, width), autocast=autocast)
 
 
 @each_order
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=short)
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16, torch.float16], ids=short)
-def test_autocast_with_16_bit_inputs_or_weights(weights, dtype, norm_first):
-    layer = stock_layer("cuda", weights, norm_first=norm_first)
-    check_module(layer, tokens(dtype, 3, 50, 64), autocast=torch.bfloat16)
+@each_route
+def test_autocast_with_16_bit_inputs_or_weights(weights, dtype, norm_first, width):
+    layer = stock_layer("cuda", weights, width=width, norm_first=norm_first)
+    check_module(layer, tokens(dtype, 3, 50, width), autocast=torch.bfloat16)
 
 
 @each_order
@@ -143,10 +147,13 @@ def test_float32_norms_in_a_16_bit_layer(norm_first):
 
 @each_precision
 @each_order
-def test_inference_equals_training(precision, norm_first):
+@each_route
+def test_inference_equals_training(precision, norm_first, width):
     dtype, autocast = PRECISIONS[precision]
-    layer = converted(stock_layer("cuda", dtype, dropout=0.5, norm_first=norm_first)).eval()
-    x = tokens(dtype, 3, 50, 64)
+    layer = converted(
+        stock_layer("cuda", dtype, width=width, dropout=0.5, norm_first=norm_first)
+    ).eval()
+    x = tokens(dtype, 3, 50, width)
     with torch.autocast("cuda", autocast, enabled=autocast is not None):
         expected = layer(x)
         with torch.inference_mode():
@@ -155,10 +162,11 @@ def test_inference_equals_training(precision, norm_first):
 
 @each_order
 @pytest.mark.parametrize("precision", ["fp32", "amp-bf16"])
-def test_any_one_tensor_alone_gets_its_gradient(precision, norm_first):
+@each_route
+def test_any_one_tensor_alone_gets_its_gradient(precision, norm_first, width):
     dtype, autocast = PRECISIONS[precision]
-    layer = converted(stock_layer("cuda", dtype, norm_first=norm_first))
-    x = tokens(dtype, 3, 50, 64)
+    layer = converted(stock_layer("cuda", dtype, width=width, norm_first=norm_first))
+    x = tokens(dtype, 3, 50, width)
     expected = run_module(layer, x, autocast=autocast)
     for name, leaf in [("input 0", x), *layer.named_parameters()]:
         layer.requires_grad_(False).zero_grad()
@@ -196,13 +204,6 @@ def test_more_than_two_to_the_31_elements():
     torch.testing.assert_close(x.grad[-8:], tail.grad, atol=0.07, rtol=0.02)
     del x, output
     torch.cuda.empty_cache()
-
-
-def kernel_names(layer, x, autocast):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        run_module(layer, x, autocast=autocast)
-        torch.cuda.synchronize()
-    return [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
 
 
 @each_order

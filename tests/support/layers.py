@@ -4,6 +4,7 @@ import contextlib
 import copy
 from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -21,6 +22,9 @@ PRECISIONS = {
     "amp-bf16": (torch.float32, torch.bfloat16),
     "amp-fp16": (torch.float32, torch.float16),
 }
+
+# On compute capability 9.0, a narrow layer's feed-forward block has kernels of its own.
+each_route = pytest.mark.parametrize("width", [64, 160], ids=["narrow", "wide"])
 
 
 def randomised(module):
@@ -67,6 +71,13 @@ def run_module(module, *inputs, autocast=None, cast=None, **arguments):
     return differentiate(outputs, {**leaves, **dict(module.named_parameters())})
 
 
+def kernel_names(layer, x, autocast):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run_module(layer, x, autocast=autocast)
+        torch.cuda.synchronize()
+    return [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+
+
 def check_module(stock, *inputs, autocast=None, ours=None, stock_arguments=None, **arguments):
     """For a module without ReLU or dropout. `stock_arguments` stand in where stock would refuse."""
     results = run_module(ours or converted(stock), *inputs, autocast=autocast, **arguments)
@@ -77,19 +88,33 @@ def check_module(stock, *inputs, autocast=None, ours=None, stock_arguments=None,
     assert_accurate(results, peer, exact, autocast or inputs[0].dtype)
 
 
-def check_with_replay(stock, x, autocast=None, **arguments):
-    """On the GPU: the references replay the dropout masks, and each side's ReLU gate."""
-    seed = replay.next_seed()
+def run_reading_gate(stock, x, autocast=None, **arguments):
+    """Our results, and for ReLU the units that passed, from what the forward saved."""
     hidden_shape = (*x.shape[:-1], stock.linear1.out_features)
-    gates = {}
+    gate = None
 
     def watch_saved(tensor):
+        nonlocal gate
         if tensor.shape == hidden_shape:
-            gates["ours"] = tensor > 0
+            gate = tensor > 0
+        elif tensor.dtype is torch.int32 and tensor.shape[1:] == (x[..., 0].numel(),):
+            bits = tensor.T[..., None] >> torch.arange(32, dtype=torch.int32, device=x.device) & 1
+            gate = bits.flatten(1)[:, : hidden_shape[-1]].bool().reshape(hidden_shape)
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(watch_saved, lambda tensor: tensor):
         results = run_module(converted(stock), x, autocast=autocast, **arguments)
+    return results, gate
+
+
+def check_with_replay(stock, x, autocast=None, units=None, **arguments):
+    """On the GPU: the references replay the dropout masks, and each side's ReLU gate.
+
+    `units` has, by name, what to divide results by, so that small elements count like large ones.
+    """
+    seed = replay.next_seed()
+    results, gate = run_reading_gate(stock, x, autocast, **arguments)
+    stock_gates = []
 
     def exact(gate):
         layer = copy.deepcopy(replaying).double()
@@ -98,9 +123,12 @@ def check_with_replay(stock, x, autocast=None, **arguments):
         return run_module(layer, x, cast=torch.float64, **arguments)
 
     with stock_training_path(), _replaying_dropout(stock, x, seed) as replaying:
-        with replaying.linear1.register_forward_hook(lambda _, __, y: gates.update(stock=y > 0)):
+        with replaying.linear1.register_forward_hook(lambda _, __, y: stock_gates.append(y > 0)):
             peer = run_module(replaying, x, autocast=autocast, **arguments)
-        references = exact(gates["ours"]), exact(gates["stock"])
+        references = exact(gate), exact(*stock_gates)
+    for name, unit in (units or {}).items():
+        for tensors in (results, peer, *references):
+            tensors[name] = tensors[name].double() / unit
     assert_accurate(results, peer, references[0], autocast or x.dtype, references[1])
 
 

@@ -6,6 +6,7 @@
 #include "ops/layer/call.h"
 #include "ops/linear.h"
 #include "ops/materialised_attention.h"
+#include "ops/narrow_feed_forward.h"
 #include "ops/norm.h"
 #include "ops/tiled_attention.h"
 #include "ops/transform.h"
@@ -63,8 +64,7 @@ class Backward {
   Tensor last_branch(const Tensor& grad_output) {
     const Elementwise end{.dropout = call_.dropout(kFeedForwardEnd.site)};
     const Tensor grad = separate_branch(grad_output, end.dropout);
-    differentiate_elementwise(end, grad_output, grad, vector_gradient(kFeedForwardEnd.bias),
-                              vectors_);
+    differentiate_elementwise(end, grad_output, grad, gradient_of(kFeedForwardEnd.bias), vectors_);
     return grad.defined() ? grad : grad_output;
   }
 
@@ -74,7 +74,7 @@ class Backward {
     const Tensor stream = allocate(grad_y.sizes(), call_.stream_dtype());
     const Tensor branch = separate_branch(stream, dropout);
     norm(slots, {.grad_y = grad_y, .grad_skip = grad_skip, .dropout = dropout},
-         {.z = stream, .branch = branch, .branch_bias = vector_gradient(end.bias)});
+         {.z = stream, .branch = branch, .branch_bias = gradient_of(end.bias)});
     return {stream, branch.defined() ? branch : stream};
   }
 
@@ -88,22 +88,39 @@ class Backward {
     inputs.z = saved(slots.input);
     inputs.statistics = saved(slots.statistics);
     inputs.weight = call_.parameter(slots.weight);
-    gradients.weight = vector_gradient(slots.weight);
-    gradients.bias = vector_gradient(slots.bias);
+    gradients.weight = gradient_of(slots.weight);
+    gradients.bias = gradient_of(slots.bias);
     differentiate_norm(inputs, gradients, vectors_);
   }
 
   Tensor feed_forward(const Tensor& grad_branch, const Tensor& grad_stream) {
     const Tensor hidden = saved(kHidden);
+    if (!hidden.defined()) return narrow_block(grad_branch, grad_stream);
     differentiate_weight(kDownWeight, grad_branch, hidden);
     if (!through_feed_forward_ && !wants({kUpWeight, kUpBias})) return {};
 
-    const Tensor grad = differentiate_activation(
-        grad_branch, operand(kDownWeight), call_.activation_step(),
-        {hidden, saved(kActivationTrace)}, vector_gradient(kUpBias), vectors_);
+    const Tensor grad =
+        differentiate_activation(grad_branch, operand(kDownWeight), call_.activation_step(),
+                                 {hidden, saved(kActivationTrace)}, gradient_of(kUpBias), vectors_);
     differentiate_weight(kUpWeight, grad, saved(kFeedForwardInput));
     if (!through_feed_forward_) return {};
     return project_gradient(grad, operand(kUpWeight), grad_stream);
+  }
+
+  Tensor narrow_block(const Tensor& grad_branch, const Tensor& grad_stream) {
+    NarrowGradients gradients{.add_to_input = grad_stream.defined(),
+                              .up_weight = gradient_of(kUpWeight),
+                              .up_bias = gradient_of(kUpBias),
+                              .down_weight = gradient_of(kDownWeight)};
+    if (through_feed_forward_) {
+      gradients.input =
+          grad_stream.defined() ? grad_stream : allocate(grad_branch.sizes(), call_.branch_dtype());
+    }
+    differentiate_narrow_feed_forward(
+        {saved(kFeedForwardInput), operand(kUpWeight), operand(kDownWeight),
+         call_.activation_step(), saved(kActivationTrace)},
+        grad_branch, gradients);
+    return gradients.input;
   }
 
   Tensor attention(const Tensor& grad_branch, const Tensor& grad_stream) {
@@ -114,7 +131,7 @@ class Backward {
     const Tensor grad_context = project_gradient(grad_branch, operand(kOutWeight));
     const Tensor grad_qkv =
         call_.tiled() ? tiled_core(context, grad_context) : materialised_core(grad_context);
-    sum_rows(grad_qkv, vector_gradient(kInBias), vectors_);
+    sum_rows(grad_qkv, gradient_of(kInBias), vectors_);
     differentiate_weight(kInWeight, grad_qkv, saved(kAttentionInput));
     if (!through_attention_) return {};
     return project_gradient(grad_qkv, operand(kInWeight), grad_stream);
@@ -147,11 +164,11 @@ class Backward {
         weight_gradient(grad_output, input, call_.parameter(weight).scalar_type());
   }
 
-  // Room for the gradient of a bias or a norm weight; absent unless it is wanted.
-  Tensor vector_gradient(Parameter index) {
+  // Room for a parameter's gradient; absent unless it is wanted.
+  Tensor gradient_of(Parameter index) {
     if (!wanted_.at(index)) return {};
-    const Tensor& vector = call_.parameter(index);
-    return gradients_.at(index) = allocate(vector.sizes(), vector.scalar_type());
+    const Tensor& parameter = call_.parameter(index);
+    return gradients_.at(index) = allocate(parameter.sizes(), parameter.scalar_type());
   }
 
   Tensor operand(Parameter weight) const {

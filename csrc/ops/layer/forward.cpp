@@ -4,6 +4,7 @@
 #include "ops/layer/call.h"
 #include "ops/linear.h"
 #include "ops/materialised_attention.h"
+#include "ops/narrow_feed_forward.h"
 #include "ops/norm.h"
 #include "ops/tiled_attention.h"
 #include "ops/transform.h"
@@ -41,7 +42,8 @@ class Forward {
     norm(kNorm1, first, middle);
 
     const Tensor& operand = middle.y_as_branch.defined() ? middle.y_as_branch : middle.y_as_stream;
-    const NormInputs second = joined(feed_forward(middle.y_as_stream, operand));
+    const NormInputs second = narrow(operand) ? narrow_block(middle.y_as_stream, operand)
+                                              : joined(feed_forward(middle.y_as_stream, operand));
     const NormOutputs last{.y_as_stream = like(stream)};
     norm(kNorm2, second, last);
     return last.y_as_stream;
@@ -57,7 +59,9 @@ class Forward {
     NormOutputs middle{.y_as_branch = as_operand(stream)};
     if (!sum.defined()) middle.z = sum = like(stream);
     norm(kNorm2, inputs, middle);
-    return residual_sum(feed_forward(sum, middle.y_as_branch));
+    const Tensor& operand = middle.y_as_branch;
+    return narrow(operand) ? added(narrow_block(sum, operand))
+                           : residual_sum(feed_forward(sum, operand));
   }
 
   ResidualSum attention(const Tensor& stream, const Tensor& input) {
@@ -97,6 +101,28 @@ class Forward {
     keep(kHidden, activated.hidden);
     return {stream, activated.hidden, operands_[kDownWeight], call_.parameter(kFeedForwardEnd.bias),
             call_.dropout(kFeedForwardEnd.site)};
+  }
+
+  bool narrow(const Tensor& input) const {
+    return is_narrow(input.scalar_type(), row_count(input), input.size(-1),
+                     operands_[kUpWeight].size(0));
+  }
+
+  NormInputs narrow_block(const Tensor& stream, const Tensor& input) {
+    NarrowFeedForward block{input, operands_[kUpWeight], operands_[kDownWeight],
+                            call_.activation_step()};
+    Tensor branch = narrow_feed_forward(block, save_);
+    keep(kFeedForwardInput, input);
+    keep(kActivationTrace, block.gates);
+    return {stream, std::move(branch), call_.parameter(kFeedForwardEnd.bias),
+            call_.dropout(kFeedForwardEnd.site)};
+  }
+
+  static Tensor added(const NormInputs& terms) {
+    Tensor sum = like(terms.stream);
+    apply_elementwise({.x = terms.branch, .bias = terms.branch_bias, .dropout = terms.dropout},
+                      terms.stream, sum);
+    return sum;
   }
 
   static NormInputs joined(const ResidualSum& terms) {

@@ -41,8 +41,8 @@ enum Saved : uint8_t {
   kSoftmax,  // statistics for tiled attention, probabilities for materialised
   kDroppedProbs,
   kFeedForwardInput,
-  kActivationTrace,  // see Activated
-  kHidden,
+  kActivationTrace,  // see Activated; or a narrow block's gates
+  kHidden,           // absent for a narrow block
   kNorm1Input,
   kNorm1Statistics,
   kNorm2Input,

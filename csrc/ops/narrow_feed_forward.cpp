@@ -1,0 +1,140 @@
+#include "ops/narrow_feed_forward.h"
+
+#include <ATen/Context.h>
+#include <ATen/cuda/CUDAContextLight.h>
+
+#include "kernels/feed_forward/feed_forward.h"
+
+namespace tileformer {
+namespace {
+
+namespace ff = feed_forward;
+
+constexpr int64_t kLargestExtent = int64_t{1} << 30;
+
+int knob(const std::string& name, int otherwise) {  // KNOB
+  const char* value = getenv(name.c_str());  // KNOB
+  return value != nullptr && *value != 0 ? atoi(value) : otherwise;  // KNOB
+}  // KNOB
+
+const cudaDeviceProp& gpu() { return *at::cuda::getCurrentDeviceProperties(); }
+
+bool tf32_is_allowed() {
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
+}
+
+ff::Target target_for(const Tensor& tensor, bool add = false) {
+  return tensor.defined() ? ff::Target{address(tensor), dtype_of(tensor), add} : ff::Target{};
+}
+
+// Launches passes, and then adds up in one launch whatever they left in shares.
+class Passes {
+ public:
+  Passes(const NarrowFeedForward& block, const Tensor& grad_branch)
+      : operands_{.shape = {dtype_of(block.input), static_cast<int>(row_count(block.input)),
+                            static_cast<int>(block.up_weight.size(1)),
+                            static_cast<int>(block.up_weight.size(0))},
+                  .input = address(block.input),
+                  .up_weight = address(block.up_weight),
+                  .up_bias = any_vector(block.step.bias),
+                  .down_weight = address(block.down_weight),
+                  .activation = block.step.activation,
+                  .dropout = block.step.dropout,
+                  .gates = static_cast<uint32_t*>(address(block.gates)),
+                  .grad_branch = address(grad_branch),
+                  .allow_tf32 = tf32_is_allowed()} {}
+
+  void run_by_token(ff::Pass pass, const ff::Target& target) {
+    const ff::Shape& shape = operands_.shape;
+    const ff::Plan plan = plan_for(pass);
+    const ff::Target rows =
+        plan.shares == 1 ? target : ff::Target{shares_of(target, plan, shape.tokens, shape.width)};
+    launch(pass, {operands_, plan, rows});
+  }
+
+  void run_by_unit(const ff::Target& up_weight, const ff::Target& up_bias,
+                   const ff::Target& down_weight) {
+    const ff::Shape& shape = operands_.shape;
+    const ff::Plan plan = plan_for(ff::Pass::kWeightGradients);
+    launch(ff::Pass::kWeightGradients,
+           {operands_,
+            plan,
+            {shares_of(up_weight, plan, shape.hidden, shape.width)},
+            shares_of(down_weight, plan, shape.hidden, shape.width, true),
+            shares_of(up_bias, plan, shape.hidden, 1)});
+  }
+
+  void finish() const { ff::launch_share_sums(sums_, current_stream()); }
+
+ private:
+  ff::Plan plan_for(ff::Pass pass) const {
+    ff::Plan plan = ff::make_plan(pass, operands_.activation == Activation::kRelu, operands_.shape,  // KNOB
+                         gpu().multiProcessorCount);  // KNOB
+    plan.groups = std::min(knob("FF_GROUPS", plan.groups), ff::most_groups(pass, operands_.activation == Activation::kRelu));  // KNOB
+    plan.shares = std::min(knob("FF_SHARES", plan.shares), plan.steps);  // KNOB
+    if (knob("FF_PRINT", 0)) printf("[g%d s%d %.0f]", plan.groups, plan.shares, ff::estimated_time(plan, pass, operands_.activation == Activation::kRelu, operands_.shape, 132)), fflush(stdout);  // KNOB
+    return plan;  // KNOB
+    return ff::make_plan(pass, operands_.activation == Activation::kRelu, operands_.shape,
+                         gpu().multiProcessorCount);
+  }
+
+  // Room for a pass to fill; null for a target that is not wanted.
+  float* shares_of(const ff::Target& target, const ff::Plan& plan, int rows, int columns,
+                   bool transpose = false) {
+    if (target.data == nullptr) return nullptr;
+    Tensor& shares = shares_.at(sums_.job_count);
+    shares = allocate({plan.shares, rows, columns}, at::kFloat);
+    auto* data = static_cast<float*>(address(shares));
+    sums_.jobs[sums_.job_count++] = {data, plan.shares, rows, columns, target, transpose};
+    return data;
+  }
+
+  static void launch(ff::Pass pass, const ff::PassParams& params) {
+    const_cast<ff::PassParams&>(params).turns = knob("FF_TURNS", 1);  // KNOB
+    const bool split = params.operands.shape.dtype == DType::kFloat32;
+    (split ? ff::launch_float32_pass : ff::launch_half_pass)(pass, params, current_stream());
+  }
+
+  ff::Operands operands_;
+  ff::ShareSumParams sums_;
+  std::array<Tensor, ff::ShareSumParams::kMostJobs> shares_;
+};
+
+}  // namespace
+
+bool is_narrow(ScalarType dtype, int64_t tokens, int64_t width, int64_t hidden) {
+  if (!knob("FF_FUSE", 1)) return false;  // KNOB
+  return gpu().major == 9 && width % 2 == 0 && width <= ff::widest(kernel_dtype(dtype)) &&
+         std::min({tokens, width, hidden}) > 0 && std::max(tokens, hidden) <= kLargestExtent;
+}
+
+Tensor narrow_feed_forward(NarrowFeedForward& block, bool save) {
+  if (save && block.step.activation == Activation::kRelu) {
+    const int words = ff::gate_words(static_cast<int>(block.up_weight.size(0)));
+    block.gates = allocate({words, row_count(block.input)}, at::kInt);
+  }
+  Tensor branch = allocate(block.input.sizes(), block.input.scalar_type());
+  Passes passes(block, {});
+  passes.run_by_token(ff::Pass::kForward, target_for(branch));
+  passes.finish();
+  return branch;
+}
+
+void differentiate_narrow_feed_forward(const NarrowFeedForward& block, const Tensor& grad_branch,
+                                       const NarrowGradients& gradients) {
+  Passes passes(block, grad_branch);
+  if (gradients.up_weight.defined() || gradients.up_bias.defined() ||
+      gradients.down_weight.defined()) {
+    passes.run_by_unit(target_for(gradients.up_weight), target_for(gradients.up_bias),
+                       target_for(gradients.down_weight));
+  }
+  // Last, since it may overwrite the branch's gradient.
+  if (gradients.input.defined()) {
+    passes.run_by_token(ff::Pass::kInputGradient,
+                        target_for(gradients.input, gradients.add_to_input));
+  }
+  passes.finish();
+}
+
+}  // namespace tileformer
