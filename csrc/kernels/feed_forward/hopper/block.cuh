@@ -8,7 +8,6 @@
 // The filler splits float32 into parts on the way, and draws the dropout words or loads the gates.
 #pragma once
 
-#include "common/hopper/ring.cuh"
 #include "kernels/feed_forward/feed_forward.h"
 #include "kernels/feed_forward/hopper/products.cuh"
 
@@ -60,40 +59,60 @@ struct Traits {
     Held held[kGroups];
     Stage stages[kStages];
     Ring ring;
+    hopper::Barrier held_landed[kGroups];
+
+    __device__ __forceinline__ void initialise(int groups) {
+      ring.initialise(kGroupThreads + 2 * Rows::kArrivals, groups * kGroupThreads);
+      for (hopper::Barrier& landed : held_landed) {
+        landed.initialise(kGroupThreads + held_matrices(kPass, kGated) * Rows::kArrivals);
+      }
+      hopper::publish_barriers();
+    }
   };
 };
 
-template <class T>
-__device__ __forceinline__ GlobalMatrix<const T> matrix(const void* data, int rows, int columns) {
-  return {static_cast<const T*>(data), columns, rows, columns};
+struct Sources {
+  Source input, grad, up, down;
+};
+
+template <class K>
+__device__ __forceinline__ void load_tiles(typename K::Tokens& tiles, const Sources& from, int tile,
+                                           hopper::Barrier& landed) {
+  const TileCoordinate corner{tile * kTileSize, 0};
+  if (K::kPass != Pass::kInputGradient || !K::kGated)
+    tiles.input().load(from.input, corner, landed);
+  if (K::kPass != Pass::kForward) tiles.grad().load(from.grad, corner, landed);
 }
 
 template <class K>
-__device__ __forceinline__ void load_tiles(typename K::Tokens& tiles, const Operands& p,
-                                           int first) {
-  const auto from = [&](const void* data) {
-    return matrix<typename K::T>(data, p.shape.tokens, p.shape.width).from(first);
-  };
-  if (K::kPass != Pass::kInputGradient || !K::kGated) tiles.input().load(from(p.input));
-  if (K::kPass != Pass::kForward) tiles.grad().load(from(p.grad_branch));
+__device__ __forceinline__ void load_tiles(typename K::Weights& tiles, const Sources& from,
+                                           int tile, hopper::Barrier& landed) {
+  tiles.up.load(from.up, {tile * kTileSize, 0}, landed);
+  tiles.down.load(from.down, {0, tile * kTileSize}, landed);
 }
 
-template <class K>
-__device__ __forceinline__ void load_tiles(typename K::Weights& tiles, const Operands& p,
-                                           int first) {
-  using T = typename K::T;
-  tiles.up.load(matrix<T>(p.up_weight, p.shape.hidden, p.shape.width).from(first));
-  tiles.down.load(matrix<T>(p.down_weight, p.shape.width, p.shape.hidden).from(0, first));
-}
+// An element of the bias, in its memory form so that nothing waits for it before `value`.
+class Bias {
+ public:
+  __device__ __forceinline__ Bias(const Operands& p, int unit) : dtype_(p.up_bias.dtype) {
+    const void* data = p.up_bias.data;
+    const bool present = data != nullptr && unit < p.shape.hidden;
+    if (present && dtype_ == DType::kFloat32) wide_ = static_cast<const float*>(data)[unit];
+    if (present && dtype_ != DType::kFloat32) narrow_ = static_cast<const uint16_t*>(data)[unit];
+  }
 
-__device__ __forceinline__ float bias_of(const Operands& p, int unit) {
-  const void* data = p.up_bias.data;
-  if (data == nullptr || unit >= p.shape.hidden) return 0.f;
-  if (p.up_bias.dtype == DType::kFloat32) return static_cast<const float*>(data)[unit];
-  const uint32_t bits = static_cast<const uint16_t*>(data)[unit];
-  return p.up_bias.dtype == DType::kFloat16 ? unpack_pair<__half>(bits, false)
-                                            : unpack_pair<__nv_bfloat16>(bits, false);
-}
+  __device__ __forceinline__ float value() {
+    asm volatile("" : "+r"(narrow_));
+    if (dtype_ == DType::kFloat32) return wide_;
+    return dtype_ == DType::kFloat16 ? unpack_pair<__half>(narrow_, false)
+                                     : unpack_pair<__nv_bfloat16>(narrow_, false);
+  }
+
+ private:
+  DType dtype_;
+  float wide_ = 0.f;
+  uint32_t narrow_ = 0;
+};
 
 __device__ __forceinline__ uint32_t& gate_word(const Operands& p, WordPlace place) {
   return p.gates[int64_t{place.word} * p.shape.tokens + place.row];
@@ -123,45 +142,29 @@ __device__ __forceinline__ void find_words(uint32_t (&words)[K::kGroups], const 
   }
 }
 
-// By the block's first warpgroup. Copies of 16-bit tiles are asynchronous, so a stage of those is
-// handed over one step late.
+// By the block's first warpgroup.
 template <class K>
-__device__ __forceinline__ void fill_stages(const Operands& p, const BlockWork& work) {
-  constexpr bool kLate = !kSplit<typename K::T>;
+__device__ __forceinline__ void fill_stages(const Operands& p, const Sources& sources,
+                                            const BlockWork& work) {
   constexpr bool kNeedsBias = !K::kHoldsWeights && !K::kGated;
-  static_assert(K::kStages >= (kLate ? 3 : 2));
   auto& shared = hopper::shared_storage<typename K::Storage>();
   const uint64_t key = K::kGated ? 0 : p.dropout.key();
-  typename K::Ring::Position at, finished;
-  const auto hand_over = [&] {
-    hopper::fence_for_async_readers();
-    shared.ring.full(finished).arrive();
-    finished.advance();
-  };
+  typename K::Ring::Position at;
 #pragma unroll 1
   for (int step = work.first_step; step < work.end_step; ++step, at.advance()) {
-    const float bias = kNeedsBias ? bias_of(p, step * kTileSize + threadIdx.x % kTileSize) : 0.f;
+    Bias bias(p, step * kTileSize + threadIdx.x % kTileSize);
     uint32_t words[K::kGroups];
-    if constexpr (K::kGated || !kLate) find_words<K>(words, p, key, work, step);
+    if constexpr (K::kGated) find_words<K>(words, p, key, work, step);
     typename K::Stage& stage = shared.stages[at.stage];
     shared.ring.await_empty(at);
-    load_tiles<K>(stage, p, step * kTileSize);
-    if constexpr (kLate) {
-      cute::cp_async_fence();
-      cute::cp_async_wait<1>();
-      if (step > work.first_step) hand_over();
-      if constexpr (!K::kGated) find_words<K>(words, p, key, work, step);
-    }
+    load_tiles<K>(stage, sources, step, shared.ring.full(at));
+    if constexpr (!K::kGated) find_words<K>(words, p, key, work, step);
 #pragma unroll
     for (int group = 0; group < K::kGroups; ++group) {
       stage.words[group].at[threadIdx.x / kTileSize][threadIdx.x % kTileSize] = words[group];
     }
-    if (kNeedsBias && threadIdx.x < kTileSize) stage.bias[threadIdx.x] = bias;
-    if constexpr (!kLate) hand_over();
-  }
-  if constexpr (kLate) {
-    cute::cp_async_wait<0>();
-    hand_over();
+    if (kNeedsBias && threadIdx.x < kTileSize) stage.bias[threadIdx.x] = bias.value();
+    shared.ring.full(at).arrive();
   }
 }
 
@@ -173,15 +176,15 @@ class Group {
  public:
   using Total = GroupResult<K::kWidth>;
 
-  __device__ __forceinline__ Group(const PassParams& p, const BlockWork& work, int warp)
+  __device__ __forceinline__ Group(const PassParams& p, const Sources& sources,
+                                   const BlockWork& work, int warp)
       : work_(work),
         warp_(warp),
         issuer_(p.turns ? index() : 0, p.turns ? work.groups : 1, !p.operands.allow_tf32) {
-    load_tiles<K>(held(), p.operands, (work.first_tile + index()) * kTileSize);
-    cute::cp_async_fence();
-    cute::cp_async_wait<0>();
-    hopper::fence_for_async_readers();
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + index()), "n"(kGroupThreads) : "memory");
+    hopper::Barrier& landed = shared().held_landed[index()];
+    load_tiles<K>(held(), sources, work.first_tile + index(), landed);
+    landed.arrive();
+    landed.wait(0);
   }
 
   __device__ __forceinline__ int index() const { return warp_ / hopper::kGroupWarps; }

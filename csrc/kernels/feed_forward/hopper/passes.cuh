@@ -106,7 +106,7 @@ __device__ __forceinline__ void weight_gradients(const Operands& p, const Group<
                                                  WeightGradients<K>& sums) {
   using T = typename K::T;
   const int unit = group.first_row_of_warp() + fragment_row(lane_index(), 0);
-  const float bias[2] = {bias_of(p, unit), bias_of(p, unit + fragment_row(0, 1))};
+  const float bias[2] = {Bias(p, unit).value(), Bias(p, unit + fragment_row(0, 1)).value()};
   group.for_each_stage([&](typename K::Stage& stage, int) {
     HiddenTile hidden(Unwritten{}), slope(Unwritten{});
     group.template widen<kColumns, kColumns>(hidden, group.held().up, stage.input());
@@ -146,9 +146,9 @@ __device__ __forceinline__ void weight_gradients(const Operands& p, const Group<
 }
 
 template <class K>
-__device__ __forceinline__ void multiply_stages(const PassParams& p, const BlockWork& work,
-                                                int warp) {
-  const Group<K> group(p, work, warp);
+__device__ __forceinline__ void multiply_stages(const PassParams& p, const Sources& sources,
+                                                const BlockWork& work, int warp) {
+  const Group<K> group(p, sources, work, warp);
   ResultRows<K> rows(p, work, group.first_row_of_warp());
   if constexpr (K::kHoldsWeights) {
     WeightGradients<K> sums;
@@ -174,31 +174,34 @@ __device__ __forceinline__ void multiply_stages(const PassParams& p, const Block
 
 template <class K>
 __global__ void __launch_bounds__(K::kThreads, 1)
-    feed_forward_pass(const __grid_constant__ PassParams p) {
+    feed_forward_pass(const __grid_constant__ PassParams p,
+                      const __grid_constant__ Sources sources) {
   const BlockWork work = p.plan.work(blockIdx.x);
-  if (threadIdx.x == 0) {
-    auto& ring = hopper::shared_storage<typename K::Storage>().ring;
-    ring.initialise(kGroupThreads, work.groups * kGroupThreads);
-  }
+  if (threadIdx.x == 0) hopper::shared_storage<typename K::Storage>().initialise(work.groups);
   __syncthreads();
   await_earlier_kernels();
 
   const int warp = hopper::warp_index() - hopper::kGroupWarps;
   if (warp < 0) {
     hopper::set_register_count<K::kFillerRegisters, K::kRegistersAtLaunch>();
-    fill_stages<K>(p.operands, work);
+    fill_stages<K>(p.operands, sources, work);
   } else {
     hopper::set_register_count<K::kGroupRegisters, K::kRegistersAtLaunch>();
-    if (warp < work.groups * hopper::kGroupWarps) multiply_stages<K>(p, work, warp);
+    if (warp < work.groups * hopper::kGroupWarps) multiply_stages<K>(p, sources, work, warp);
   }
 }
 
 template <class K>
 void launch_with(const PassParams& p, cudaStream_t stream) {
+  const Operands& in = p.operands;
+  const auto [dtype, tokens, width, hidden] = in.shape;
+  const Sources sources{
+      K::Rows::source(in.input, tokens, width), K::Rows::source(in.grad_branch, tokens, width),
+      K::Rows::source(in.up_weight, hidden, width), K::Down::source(in.down_weight, width, hidden)};
   launch_kernel("feed_forward_pass", feed_forward_pass<K>,
                 {grid_size(int64_t{p.plan.blocks_a_share()} * p.plan.shares), K::kThreads,
                  sizeof(typename K::Storage)},
-                stream, p);
+                stream, p, sources);
 }
 
 template <class T, int kWidth>

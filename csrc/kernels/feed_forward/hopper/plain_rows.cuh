@@ -24,7 +24,7 @@ __device__ __forceinline__ PlainUnit plain_unit(const Operands& p, int token, in
     return sum;
   };
   const float x = dot(p.input, static_cast<const float*>(p.up_weight) + int64_t{unit} * width, 1) +
-                  bias_of(p, unit);
+                  Bias(p, unit).value();
   const float grad =
       K::kPass == Pass::kForward
           ? 0.f

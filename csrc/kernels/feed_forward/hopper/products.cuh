@@ -1,89 +1,16 @@
-// Operands and products for all three types. A float32 is three bfloat16 parts, and a product of
-// two is six products of parts. Tensor cores truncate as they accumulate, so they sum only one
-// tile's terms, the smallest first, and ordinary additions take it from there.
+// Products for all three types. One of two float32 tiles is six products of their parts. Tensor
+// cores truncate as they accumulate, so they sum only one tile's terms, the smallest first, and
+// ordinary additions take it from there.
 #pragma once
 
-#include "common/hopper/group_mma.cuh"
-#include "common/split.cuh"
-#include "common/tile_copy.cuh"
-#include "kernels/feed_forward/hopper/tiles.cuh"
+#include "kernels/feed_forward/hopper/shared_parts.cuh"
 
 namespace tileformer::feed_forward {
 
 using hopper::GroupResult;
-using hopper::kGroupThreads;
 using hopper::kSliceDepth;
-using hopper::Summed;
 
 using HiddenTile = GroupResult<kTileSize>;
-
-template <class T>
-constexpr bool kSplit = std::is_same_v<T, float>;
-template <class T>
-constexpr int kParts = kSplit<T> ? kSplitParts : 1;
-template <class T>
-using Part = std::conditional_t<kSplit<T>, __nv_bfloat16, T>;
-
-template <class T, class Tile>
-struct alignas(1024) SharedParts {
-  Part<T> parts[kParts<T>][Tile::kSize];
-
-  template <Summed kSummed>
-  __device__ __forceinline__ auto operand(int part) const {
-    return hopper::SharedOperand<Part<T>, Tile, kSummed>(parts[part]);
-  }
-
-  // By a warpgroup, from the matrix's corner, with zeros beyond its ends. Any pitch will do. The
-  // copy is complete once the thread's cp.async groups are.
-  __device__ __forceinline__ void load(const GlobalMatrix<const T>& matrix) {
-    if (matrix.pitch % kChunk != 0) return load_through_registers<false>(matrix);
-    if constexpr (kSplit<T>) {
-      load_through_registers<true>(matrix);
-    } else {
-      visit_chunks(matrix, [&](const T* source, int offset, int count) {
-        copy_async(parts[0] + offset, source, count > 0);
-      });
-    }
-  }
-
- private:
-  template <class Visit>
-  __device__ __forceinline__ static void visit_chunks(const GlobalMatrix<const T>& matrix,
-                                                      Visit visit) {
-    for_each_chunk<Tile, kGroupThreads>(
-        threadIdx.x % kGroupThreads, matrix.rows, matrix.columns,
-        [&](TileCoordinate at, int offset, bool inside) {
-          visit(matrix.data + at.row * matrix.pitch + at.column, offset,
-                inside ? min(matrix.columns - at.column, kChunk) : 0);
-        });
-  }
-
-  template <bool kWhole>
-  __device__ __forceinline__ void load_through_registers(const GlobalMatrix<const T>& matrix) {
-    Pack<T> packs[Tile::kSize / kChunk / kGroupThreads];
-    Pack<T>* next = packs;
-    visit_chunks(matrix, [&](const T* source, int, int count) {
-      *next++ = Pack<T>::template load<kWhole>(source, count);
-    });
-    next = packs;
-    visit_chunks(matrix, [&](const T*, int offset, int) { store(*next++, offset); });
-  }
-
-  __device__ __forceinline__ void store(const Pack<T>& pack, int offset) {
-    if constexpr (kSplit<T>) {
-      uint32_t words[kChunk / 2][kSplitParts];
-#pragma unroll
-      for (int i = 0; i < kChunk / 2; ++i) split_pair(pack[2 * i], pack[2 * i + 1], words[i]);
-#pragma unroll
-      for (int part = 0; part < kSplitParts; ++part) {
-        *reinterpret_cast<uint4*>(parts[part] + offset) = {words[0][part], words[1][part],
-                                                           words[2][part], words[3][part]};
-      }
-    } else {
-      pack.template store<true>(parts[0] + offset, kPackSize);
-    }
-  }
-};
 
 template <class T>
 struct RegisterParts {
@@ -152,7 +79,8 @@ class Issuer {
     }
   }
 
-  static constexpr int kFirstBarrier = 4;  // after the block's own, and one for each group
+ private:
+  static constexpr int kFirstBarrier = 1;  // after the block's own
 
   __device__ __forceinline__ void begin_turn() const {
     if (own_ == next_) return;
