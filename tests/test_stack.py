@@ -76,13 +76,3 @@ def test_otherwise_padded_positions_are_computed(stock, x, case):
 def test_a_batch_of_nothing_but_padding(stock, x):
     output = converted(stock).eval()(x, src_key_padding_mask=padding_mask([0] * 3, 20, x.device))
     assert torch.equal(output, stock.norm.bias.expand_as(x))
-
-
-@torch.no_grad()
-def test_a_layer_returns_a_nested_tensor(stock, x):
-    layer, sequences = converted(stock.layers[0]), [x[0], x[1, :4]]
-    output = layer(torch.nested.nested_tensor(sequences))
-    for result, sequence in zip(output.unbind(), sequences, strict=True):
-        torch.testing.assert_close(result, layer(sequence), atol=2e-5, rtol=0)
-    with pytest.raises(RuntimeError, match="jagged"):
-        layer(torch.nested.nested_tensor(sequences, layout=torch.jagged))

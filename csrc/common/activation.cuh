@@ -47,7 +47,8 @@ struct FittedGelu {
   }
   __device__ __forceinline__ float backward(float x, float grad) const {
     const float slope_of_u = (5.f * kQuintic * square(x) + 3.f * kCubic) * square(x) + kLinear;
-    return gate(x, grad) + value(x, grad) * (slope_of_u - slope_of_u * tanh_of_u(x));
+    // Spelt out, so that every kernel rounds it alike.
+    return fmaf(value(x, grad), slope_of_u - slope_of_u * tanh_of_u(x), gate(x, grad));
   }
 
  private:

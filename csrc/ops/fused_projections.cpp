@@ -38,18 +38,17 @@ std::optional<SplitGemm> split_projection(const Tensor& input, const Tensor& wei
 }  // namespace
 
 Activated activate_projection(const Tensor& input, const Tensor& weight, const ActivationStep& step,
-                              bool save) {
-  const bool traced = save && step.activation != Activation::kRelu;
+                              Trace trace) {
+  const bool traced = trace != Trace::kNone && step.activation != Activation::kRelu;
   const auto like_product = [&] {
     return allocate_rows(input, weight.size(0), input.scalar_type());
   };
   if (const auto operands = fused_with_activation(input, weight, weight.size(0))) {
     Activated result{like_product(), traced ? like_product() : Tensor()};
-    hopper::launch_gemm(
-        *operands,
-        hopper::ActivationEpilogue{any_vector(step.bias), step.activation, step.dropout,
-                                   address(result.hidden), address(result.trace)},
-        current_stream());
+    hopper::ActivationEpilogue epilogue{any_vector(step.bias), step.activation, step.dropout,
+                                        address(result.hidden)};
+    (trace == Trace::kProduct ? epilogue.product : epilogue.slope) = address(result.trace);
+    hopper::launch_gemm(*operands, epilogue, current_stream());
     return result;
   }
   if (const auto gemm = split_projection(input, weight)) {
@@ -94,6 +93,27 @@ Tensor differentiate_activation(const Tensor& grad_output, const Tensor& next_we
   Tensor grad = project_gradient(grad_output, next_weight);
   differentiate_elementwise({source, bias, step.activation, step.dropout}, grad, grad, grad_bias,
                             vectors);
+  return grad;
+}
+
+Tensor differentiate_and_reactivate(const Tensor& grad_output, const Tensor& next_weight,
+                                    const ActivationStep& step, const Tensor& product,
+                                    const Tensor& hidden, const Tensor& grad_bias,
+                                    VectorGradients& vectors) {
+  if (const auto operands = fused_with_activation(grad_output, next_weight, next_weight.size(1))) {
+    Tensor grad = allocate(product.sizes(), product.scalar_type());
+    const auto [partials] =
+        vectors.partials_for(ceil_div(operands->m, hopper::kGemmTileRows), grad_bias);
+    hopper::launch_gemm(
+        *operands,
+        hopper::ReactivationEpilogue{address(product), any_vector(step.bias), step.activation,
+                                     step.dropout, address(hidden), address(grad), partials},
+        current_stream());
+    return grad;
+  }
+  Tensor grad = differentiate_activation(grad_output, next_weight, step, {.trace = product},
+                                         grad_bias, vectors);
+  apply_elementwise({product, step.bias, step.activation, step.dropout}, {}, hidden);
   return grad;
 }
 

@@ -20,14 +20,22 @@ struct Activated {
   Tensor trace;
 };
 
+enum class Trace : uint8_t { kNone, kAny, kProduct };
+
 Activated activate_projection(const Tensor& input, const Tensor& weight, const ActivationStep& step,
-                              bool save);
+                              Trace trace);
 
 // The gradient of that product, from the gradient of hidden @ next_weight^T. Fills `grad_bias` if
 // it is present.
 Tensor differentiate_activation(const Tensor& grad_output, const Tensor& next_weight,
                                 const ActivationStep& step, const Activated& saved,
                                 const Tensor& grad_bias, VectorGradients& vectors);
+
+// The same from the product alone. It also fills `hidden`, which may be the product itself.
+Tensor differentiate_and_reactivate(const Tensor& grad_output, const Tensor& next_weight,
+                                    const ActivationStep& step, const Tensor& product,
+                                    const Tensor& hidden, const Tensor& grad_bias,
+                                    VectorGradients& vectors);
 
 // residual + dropout(input @ weight^T + bias)
 struct ResidualSum {

@@ -32,6 +32,7 @@ struct NormGradientInputs {
   Tensor z;
   Tensor statistics;
   Tensor weight;
+  Tensor bias;  // for y_as_branch alone
   Dropout dropout;
 };
 
@@ -42,6 +43,7 @@ struct NormGradients {
   Tensor branch_bias;
   Tensor weight;
   Tensor bias;
+  Tensor y_as_branch;  // no gradient, but the forward's output again
 };
 
 Tensor allocate_norm_statistics(const Tensor& z);

@@ -11,7 +11,7 @@ from . import _masks, _stock_attention
 from ._autograd.attention import attention
 from ._autograd.linear import linear
 from ._masks import MaskNames, Masks, ScoreShape
-from ._nested import run_padded
+from ._nested import NestedTokens
 from ._paths import AttentionCall, choose
 
 _NAMES = MaskNames("key_padding_mask", "attn_mask")
@@ -72,7 +72,7 @@ class MultiheadAttention(nn.MultiheadAttention):
                 weights = weights.masked_fill(padding[:, None, :, None], 0.0)
             return output
 
-        return run_padded(inputs[0], attend_padded, *masks), weights
+        return NestedTokens(inputs[0], *masks).run_padded(attend_padded), weights
 
     def _attend(
         self,

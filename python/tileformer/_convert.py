@@ -19,15 +19,19 @@ REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
 }
 
 
-def convert(model: _Model) -> _Model:
+def convert(model: _Model, *, skip_padding: bool = False, save_memory: bool = False) -> _Model:
     """Turns the `torch.nn` modules in `model` into tileformer's, in place, and returns `model`.
 
     Only the class changes, so parameters, hooks and `state_dict` keys stay. A subclass keeps its
-    class, and has its children converted.
+    class, and has its children converted. The keywords turn those options on in every layer; none
+    is turned off.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be an nn.Module")
     for module in model.modules():
         if type(module) in REPLACEMENTS:
             module.__class__ = REPLACEMENTS[type(module)]
+        if isinstance(module, TransformerEncoderLayer):
+            module.skip_padding = module.skip_padding or skip_padding
+            module.save_memory = module.save_memory or save_memory
     return model

@@ -4,13 +4,38 @@ import torch
 from torch import Tensor, nn
 
 from . import _masks
+from ._fused import FusedLayer
+from ._fusion import difference, forwards, read_parts
+from ._layer import TransformerEncoderLayer
+from ._padding import can_pack, run_packed
 from ._paths import autocast_dtype
 
 _NAMES = _masks.MaskNames("src_key_padding_mask", "mask")
+_PLAIN_LAYERS = forwards(TransformerEncoderLayer)
 
 
 class TransformerEncoder(nn.TransformerEncoder):
-    """`torch.nn.TransformerEncoder`, with the same arguments and `state_dict`."""
+    """`torch.nn.TransformerEncoder`, with the same arguments and `state_dict`.
+
+    `skip_padding` and `save_memory` are turned on in its layers, as by `convert`.
+    """
+
+    def __init__(
+        self,
+        encoder_layer: nn.TransformerEncoderLayer,
+        num_layers: int,
+        norm: nn.Module | None = None,
+        enable_nested_tensor: bool = True,
+        mask_check: bool = True,
+        *,
+        skip_padding: bool = False,
+        save_memory: bool = False,
+    ) -> None:
+        from ._convert import convert  # which imports this module
+
+        super().__init__(encoder_layer, num_layers, norm, enable_nested_tensor, mask_check)
+        if skip_padding or save_memory:
+            convert(self.layers, skip_padding=skip_padding, save_memory=save_memory)
 
     def forward(
         self,
@@ -20,17 +45,43 @@ class TransformerEncoder(nn.TransformerEncoder):
         is_causal: bool | None = None,
     ) -> Tensor:
         _masks.check_dtypes(src, src_key_padding_mask, mask, _NAMES)
-        padding = _masks.additive(src_key_padding_mask, src.dtype)
-        mask = _masks.additive(mask, src.dtype)
         # Stock compares the mask with a causal one, on the host. The kernels skip hidden tiles of
         # any mask, so they do not need to be told.
         is_causal = bool(is_causal)
+        padding = src_key_padding_mask
+        if padding is not None and (packed := self._packable_layers(src, padding, mask, is_causal)):
+            output = run_packed(packed, src, padding)
+        else:
+            output = self._call_layers(src, padding, mask, is_causal)
+        return output if self.norm is None else self.norm(output)
+
+    def _call_layers(
+        self, src: Tensor, padding: Tensor | None, mask: Tensor | None, is_causal: bool
+    ) -> Tensor:
+        padding, mask = _masks.additive(padding, src.dtype), _masks.additive(mask, src.dtype)
         output = src
         for layer in self.layers:
             output = layer(output, src_mask=mask, is_causal=is_causal, src_key_padding_mask=padding)
         if padding is not None and mask is None and self._stock_would_nest(src):
             output = output.masked_fill(_right_padding(padding)[..., None], 0.0)
-        return output if self.norm is None else self.norm(output)
+        return output
+
+    def _packable_layers(
+        self, src: Tensor, padding: Tensor, mask: Tensor | None, is_causal: bool
+    ) -> list[FusedLayer]:
+        """All of the layers, if tokens can stay packed from one to the next; otherwise none."""
+        if torch.compiler.is_compiling() or src.is_nested:
+            return []
+        packable = []
+        for layer in self.layers:
+            if difference(layer, _PLAIN_LAYERS) is not None or not layer.skip_padding:
+                return []
+            assert isinstance(layer, TransformerEncoderLayer)
+            fused = layer._fuse(read_parts(layer), src, padding, mask, is_causal)
+            if fused is None or not can_pack(fused):
+                return []
+            packable.append(fused)
+        return packable if len({f.parts.attention.batch_first for f in packable}) == 1 else []
 
     def _stock_would_nest(self, src: Tensor) -> bool:
         """Stock's stack then drops the padded positions, and returns zeros in their place."""

@@ -14,16 +14,16 @@ from ._norm import LayerNorm
 from ._paths import unusual_tensor
 
 
-def _forwards(*classes: type[nn.Module]) -> dict[type, Any]:
+def forwards(*classes: type[nn.Module]) -> dict[type, Any]:
     """Each class with its `forward` as of now, so that a later patch of the class shows."""
     return {cls: cls.forward for cls in classes}
 
 
-_LINEARS = _forwards(nn.Linear, NonDynamicallyQuantizableLinear)
-_NORMS = _forwards(LayerNorm, nn.LayerNorm)
-_DROPOUTS = _forwards(nn.Dropout)
+_LINEARS = forwards(nn.Linear, NonDynamicallyQuantizableLinear)
+_NORMS = forwards(LayerNorm, nn.LayerNorm)
+_DROPOUTS = forwards(nn.Dropout)
 _CHILDREN = {
-    "self_attn": _forwards(MultiheadAttention, nn.MultiheadAttention),
+    "self_attn": forwards(MultiheadAttention, nn.MultiheadAttention),
     "linear1": _LINEARS,
     "linear2": _LINEARS,
     "norm1": _NORMS,
@@ -33,7 +33,7 @@ _CHILDREN = {
     "dropout2": _DROPOUTS,
 }
 _BLOCKS = {name: getattr(nn.TransformerEncoderLayer, name) for name in ("_sa_block", "_ff_block")}
-_ACTIVATION_MODULES = _forwards(nn.ReLU, nn.GELU, nn.SiLU)
+_ACTIVATION_MODULES = forwards(nn.ReLU, nn.GELU, nn.SiLU)
 _ACTIVATION_FUNCTIONS: tuple[tuple[Any, _C.Activation], ...] = (
     (F.gelu, _C.Activation.gelu),
     (F.relu, _C.Activation.relu),
@@ -95,7 +95,7 @@ def _why_called(layer: nn.Module, children: dict[str, Any]) -> str | None:
         if name in layer.__dict__ or getattr(type(layer), name) is not block:
             return f"{name} is overridden"
     for name, plain_classes in _CHILDREN.items():
-        change = _change(children.get(name), plain_classes)
+        change = difference(children.get(name), plain_classes)
         if change is not None:
             return f"{name} {change}"
 
@@ -111,7 +111,7 @@ def _why_called(layer: nn.Module, children: dict[str, Any]) -> str | None:
     return None
 
 
-def _change(child: Any, plain_classes: dict[type, Any]) -> str | None:
+def difference(child: Any, plain_classes: dict[type, Any]) -> str | None:
     """How calling `child` could differ from what its plain class does."""
     cls = type(child)
     if cls not in plain_classes:
@@ -133,7 +133,7 @@ def _recognise(activation: Any) -> _C.Activation | None:
     for function, kind in _ACTIVATION_FUNCTIONS:
         if activation is function:
             return kind
-    if _change(activation, _ACTIVATION_MODULES) is not None:
+    if difference(activation, _ACTIVATION_MODULES) is not None:
         return None
     if isinstance(activation, nn.GELU):
         return _GELU_FORMS.get(activation.approximate)

@@ -1,26 +1,34 @@
 """`nn.TransformerEncoderLayer` on the kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import _C, _masks
+from . import _masks
 from ._attention import MultiheadAttention, token_shape
-from ._autograd.attention import KINDS
-from ._autograd.support import masks_to_save, needs_gradient
+from ._fused import FusedLayer
 from ._fusion import Parts, read_parts
 from ._masks import MaskNames, ScoreShape
-from ._nested import run_padded
+from ._nested import NestedTokens
 from ._norm import LayerNorm
-from ._paths import AttentionCall, autocast_dtype, choose
+from ._padding import can_pack, run_packed, run_zeroed
+from ._paths import AttentionCall, choose
 
 _NAMES = MaskNames("src_key_padding_mask", "src_mask")
 
 
 class TransformerEncoderLayer(nn.TransformerEncoderLayer):
-    """`torch.nn.TransformerEncoderLayer`, with the same arguments and `state_dict`."""
+    """`torch.nn.TransformerEncoderLayer`, with the same arguments and `state_dict`.
+
+    `skip_padding` computes real tokens only, and returns zeros at padded positions. `save_memory`
+    holds less for the backward, which recomputes the rest.
+    """
+
+    # For converted layers, which were not built by this class.
+    skip_padding = False
+    save_memory = False
 
     def __init__(
         self,
@@ -35,6 +43,9 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         bias: bool = True,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        skip_padding: bool = False,
+        save_memory: bool = False,
     ) -> None:
         super().__init__(
             d_model,
@@ -51,6 +62,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         )
         self.self_attn.__class__ = MultiheadAttention
         self.norm1.__class__ = self.norm2.__class__ = LayerNorm
+        self.skip_padding, self.save_memory = skip_padding, save_memory
 
     def forward(
         self,
@@ -62,34 +74,34 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         padding, is_causal = src_key_padding_mask, bool(is_causal)
         _masks.check_dtypes(src, padding, src_mask, _NAMES)
         parts = "" if torch.compiler.is_compiling() else read_parts(self)
-        if isinstance(parts, str):
-            # Only a stand-in is judged for a NestedTensor, which the children pad themselves.
-            judged = src.values() if src.is_nested else src
-            choose(judged, (padding, src_mask), module=self, unfused_because=parts)
-            return self._call_children(src, padding, src_mask, is_causal)
-        if not src.is_nested:
-            return self._run_plain(parts, src, padding, src_mask, is_causal)
-        if not parts.attention.batch_first:
-            raise AssertionError("a NestedTensor src needs batch_first=True")
-        return run_padded(
-            src,
-            lambda padded, mask: self._run_plain(parts, padded, mask, None, is_causal),
-            padding,
-            src_mask,
-        )
+        if src.is_nested:
+            return self._run_nested(parts, src, (padding, src_mask), is_causal)
+        fused = self._fuse(parts, src, padding, src_mask, is_causal)
 
-    def _run_plain(
+        def run(x: Tensor) -> Tensor:
+            return fused.run(x) if fused else self._call_children(x, padding, src_mask, is_causal)
+
+        if padding is None or not self.skip_padding:
+            return run(src)
+        if fused and can_pack(fused):
+            return run_packed([fused], src, padding)
+        return run_zeroed(run, src, padding, getattr(self.self_attn, "batch_first", False), _NAMES)
+
+    def _fuse(
         self,
-        parts: Parts,
+        parts: Parts | str,
         src: Tensor,
         padding: Tensor | None,
         general: Tensor | None,
         is_causal: bool,
-    ) -> Tensor:
-        """A layer whose children need not be called: fused wherever the kernels can run."""
+    ) -> FusedLayer | None:
+        """Chooses the path; None where the children are to be called."""
+        if isinstance(parts, str):
+            choose(src, (padding, general), module=self, unfused_because=parts)
+            return None
         attention = parts.attention
-        heads, batch_first = attention.num_heads, attention.batch_first
-        batch, length = token_shape(src, "src", attention.embed_dim, batch_first)
+        heads = attention.num_heads
+        batch, length = token_shape(src, "src", attention.embed_dim, attention.batch_first)
         masks = _masks.arrange(
             ScoreShape(batch, heads, length, length), padding, general, _NAMES, is_causal=is_causal
         )
@@ -101,27 +113,26 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
             path="fused",
         )
         if choice.path == "stock":
-            return self._call_children(src, padding, general, is_causal)
-        options = _C.LayerOptions(
-            heads,
-            batch_first or batch is None,
-            self.norm_first,
-            masks.causal,
-            parts.activation,
-            KINDS[choice.attention],
-            parts.eps,
-            parts.dropout,
-            autocast_dtype(),
-        )
-        differentiable = needs_gradient((src, *parts.parameters, masks.padding, masks.general))
-        output = _C.encoder_layer(
-            src[None] if batch is None else src,
-            parts.parameters,
-            masks_to_save(masks) if differentiable else masks[:2],
-            options,
-            differentiable,
-        )
-        return output[0] if batch is None else output
+            return None
+        return FusedLayer(parts, masks, choice.attention, self.norm_first, self.save_memory)
+
+    def _run_nested(
+        self, parts: Parts | str, src: Tensor, masks: Sequence[Tensor | None], is_causal: bool
+    ) -> Tensor:
+        nested = NestedTokens(src, *masks)
+        if not getattr(self.self_attn, "batch_first", True):
+            raise AssertionError("a NestedTensor src needs batch_first=True")
+        fused = self._fuse(parts, nested.tokens, None, None, is_causal)
+        if fused and fused.takes_packed_tokens:
+            return nested.nest(fused.run(nested.tokens[None], nested.sequences())[0])
+        if isinstance(parts, str):  # hooks get what stock would give them
+            return self._call_children(src.contiguous(), None, None, is_causal)
+
+        def run(x: Tensor, padding: Tensor) -> Tensor:
+            fused = self._fuse(parts, x, padding, None, is_causal)
+            return fused.run(x) if fused else self._call_children(x, padding, None, is_causal)
+
+        return nested.run_padded(run)
 
     def _call_children(
         self, x: Tensor, padding: Tensor | None, general: Tensor | None, is_causal: bool

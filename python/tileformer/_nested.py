@@ -1,22 +1,77 @@
-"""Strided NestedTensors, which stock's stack hands to its layers: padded on the way in."""
+"""NestedTensors of tokens: the strided ones that stock's stack passes, and jagged ones."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ._readback import LastReadback
 
-def run_padded(
-    nested: Tensor, function: Callable[[Tensor, Tensor], Tensor], *masks: Tensor | None
-) -> Tensor:
-    """Calls `function(padded, padding_mask)` on [batch, length, width], and nests its result."""
-    if nested.layout is not torch.strided:
-        raise RuntimeError("a NestedTensor input must have layout torch.strided, but it is jagged")
-    if nested.dim() != 3:
-        raise AssertionError(f"a NestedTensor input must have 3 axes, but has {nested.dim()}")
-    if any(mask is not None for mask in masks):
-        raise AssertionError("a NestedTensor input cannot be given together with a mask")
-    padded = nested.to_padded_tensor(0.0)
-    lengths = nested._nested_tensor_size()[:, :1]
-    real = (torch.arange(padded.size(1), device=lengths.device) < lengths).to(padded.device)
-    return torch._nested_tensor_from_mask(function(padded, ~real), real, mask_check=False)
+_offsets: LastReadback[Tensor] = LastReadback()
+
+
+class Sequences(NamedTuple):
+    """Where each sequence lies among packed tokens."""
+
+    starts: Tensor  # int32, [batch + 1]
+    longest: int
+
+
+class NestedTokens:
+    """A NestedTensor of [batch, lengths, width], as one matrix of `tokens`."""
+
+    def __init__(self, nested: Tensor, *masks: Tensor | None) -> None:
+        if nested.dim() != 3:
+            raise AssertionError(f"a NestedTensor input must have 3 axes, but has {nested.dim()}")
+        if any(mask is not None for mask in masks):
+            raise AssertionError("a NestedTensor input cannot be given together with a mask")
+        if not isinstance(nested.size(2), int):
+            raise AssertionError("a NestedTensor input must be ragged along its second axis")
+        self._nested = nested = nested.contiguous()
+        if nested.layout is torch.jagged:
+            offsets = nested.offsets()  # type: ignore[attr-defined]
+            self._starts = _offsets.get(offsets, offsets.cpu)
+            values = nested.values()
+        else:
+            self._starts = F.pad(nested._nested_tensor_size()[:, 0].cumsum(0), (1, 0))
+            values = nested.values().unflatten(0, (-1, nested.size(2)))
+        # Offsets need not reach from the first of the values to the last.
+        first, end = int(self._starts[0]), int(self._starts[-1])
+        self._margins = first, len(values) - end
+        self.tokens = values[first:end] if any(self._margins) else values
+
+    def sequences(self) -> Sequences:
+        starts = (self._starts - self._starts[0]).int()
+        return Sequences(self._upload(starts), self._longest())
+
+    def nest(self, tokens: Tensor) -> Tensor:
+        """Other tokens of the same width, in the same sequences."""
+        nested = self._nested
+        values = F.pad(tokens, (0, 0, *self._margins)) if any(self._margins) else tokens
+        if nested.layout is torch.jagged:
+            offsets = nested.offsets()  # type: ignore[attr-defined]
+            return torch.nested.nested_tensor_from_jagged(
+                values, offsets, max_seqlen=self._longest()
+            )
+        return torch._nested_view_from_buffer(
+            values.flatten(),
+            nested._nested_tensor_size(),
+            nested._nested_tensor_strides(),
+            nested._nested_tensor_storage_offsets(),
+        )
+
+    def run_padded(self, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """Calls `function(padded, padding_mask)` on [batch, length, width]; nests the result."""
+        real = torch.arange(self._longest()) < self._starts.diff()[:, None]
+        rows = self._upload(real.flatten().nonzero()[:, 0])
+        padded = self.tokens.new_zeros(real.numel(), self.tokens.size(1))
+        padded = padded.index_copy(0, rows, self.tokens).unflatten(0, real.shape)
+        return self.nest(function(padded, self._upload(~real)).flatten(0, 1)[rows])
+
+    def _longest(self) -> int:
+        return int(self._starts.diff().max()) if len(self._starts) > 1 else 0
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.tokens.device, non_blocking=True)

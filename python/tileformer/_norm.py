@@ -1,11 +1,10 @@
 """`nn.LayerNorm` on the kernels."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ._autograd.norm import layer_norm
-from ._nested import run_padded
+from ._nested import NestedTokens
 from ._paths import choose
 
 
@@ -13,9 +12,10 @@ class LayerNorm(nn.LayerNorm):
     """`torch.nn.LayerNorm`, with the same arguments and `state_dict`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        is_nested_tokens = input.is_nested and input.layout is torch.strided and input.dim() == 3
+        is_nested_tokens = input.is_nested and input.dim() == 3 and input.is_contiguous()
         if is_nested_tokens and len(self.normalized_shape) == 1:
-            return run_padded(input, lambda padded, _: self._normalise(padded))
+            nested = NestedTokens(input)
+            return nested.nest(self._normalise(nested.tokens))
         return self._normalise(input)
 
     def _normalise(self, input: Tensor) -> Tensor:

@@ -55,6 +55,8 @@ struct NormBackwardParams {
   Dropout dropout;
   void* grad_z = nullptr;       // optional; this is the stream's gradient
   void* grad_branch = nullptr;  // optional
+  void* y_as_branch = nullptr;  // optional: the forward's output again, which needs the bias
+  AnyVector bias;
   // Optional, each [norm_partial_rows(rows, width), width]: a gradient is the sum of the rows.
   float* weight_partials = nullptr;
   float* bias_partials = nullptr;

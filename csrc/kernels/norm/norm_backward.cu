@@ -31,7 +31,7 @@ struct VectorGradients {
   }
 };
 
-template <class Branch, class Stream, class GradY, bool kHeld>
+template <class Branch, class Stream, class GradY, bool kHeld, bool kMayWriteY>
 __global__ void __launch_bounds__(kLargestTeam, 1) layer_norm_backward(const NormBackwardParams p) {
   await_earlier_kernels();
   constexpr int kRows = rows_per_thread(sizeof(Stream));
@@ -66,6 +66,18 @@ __global__ void __launch_bounds__(kLargestTeam, 1) layer_norm_backward(const Nor
     for (int chunk = 0; chunk < chunks; ++chunk) {
       const Packs packs(step, chunk, p.rows, p.width);
       load(packs);
+      if (kMayWriteY && p.y_as_branch != nullptr) {
+        float bias[kPackSize];
+        packs.load_vector(bias, p.bias);
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          float y[kPackSize];
+#pragma unroll
+          for (int i = 0; i < kPackSize; ++i) y[i] = fmaf(normalised(r, i), weight[i], bias[i]);
+          packs.store(r, Pack<Branch>(y), p.y_as_branch, p.width);
+          z[r].keep_packed();
+        }
+      }
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) {
         if (!packs.has_column(i)) break;
@@ -133,16 +145,20 @@ void launch_norm_backward(const NormBackwardParams& p, cudaStream_t stream) {
   const unsigned blocks = grid_size(norm_partial_rows(p.rows, p.width));
   const bool held =
       shape.holds(p.width) &&
-      vector_aligned(p.grad_y, p.grad_skip, p.z, p.weight.data, p.grad_z, p.grad_branch,
+      vector_aligned(p.grad_y, p.grad_skip, p.z, p.weight.data, p.grad_z, p.grad_branch, p.y_as_branch, p.bias.data,
                      p.weight_partials, p.bias_partials, p.branch_bias_partials);
   with_type_pair(p.branch_dtype, p.stream_dtype, [&](auto branch, auto residual) {
     using Branch = decltype(branch);
     using Stream = decltype(residual);
     with_flag(held, [&](auto is_held) {
-      const auto kernel = p.grad_y_dtype == p.branch_dtype
-                              ? layer_norm_backward<Branch, Stream, Branch, is_held()>
-                              : layer_norm_backward<Branch, Stream, Stream, is_held()>;
-      launch_kernel("layer_norm_backward", kernel, {blocks, block_shape(shape)}, stream, p);
+      with_flag(p.y_as_branch != nullptr, [&](auto writes_y) {
+        constexpr bool kHeld = decltype(is_held)::value;
+        constexpr bool kMayWriteY = writes_y() || !kHeld;  // it costs a few spilled registers
+        const auto kernel = p.grad_y_dtype == p.branch_dtype
+                                ? layer_norm_backward<Branch, Stream, Branch, kHeld, kMayWriteY>
+                                : layer_norm_backward<Branch, Stream, Stream, kHeld, kMayWriteY>;
+        launch_kernel("layer_norm_backward", kernel, {blocks, block_shape(shape)}, stream, p);
+      });
     });
   });
 }

@@ -28,6 +28,15 @@ __device__ __forceinline__ void stream_rows(const ProductRows<T>& rows, const El
   }
 }
 
+// Calls `body(function, drops)`. Both branches are taken once, outside the body's loops.
+template <class T, class Body>
+__device__ __forceinline__ void with_step(Activation activation, const Dropout& dropout,
+                                          Body body) {
+  with_activation<T>(activation, [&](auto function) {
+    dropout.active() ? body(function, std::true_type{}) : body(function, std::false_type{});
+  });
+}
+
 template <bool kSlope>
 struct Activate : ActivationEpilogue {
   static constexpr bool kBackward = false;
@@ -39,9 +48,9 @@ struct Activate : ActivationEpilogue {
     float own_bias[kPackSize];
     rows.load_vector(own_bias, bias);
     T* gHidden = rows.template in<T>(hidden);
-    T* gSlope = rows.template in<T>(slope);
+    T* gTrace = rows.template in<T>(kSlope ? slope : product);
     const int count = rows.count();
-    const auto activate_rows = [&](auto function, auto drops) {
+    with_step<T>(activation, dropout, [&](auto function, auto drops) {
       rows.await();
 #pragma unroll 1
       for (int first = 0; first < kWarpRows; first += kRows, keep.move_up_four_rows()) {
@@ -51,7 +60,7 @@ struct Activate : ActivationEpilogue {
         if (first + kRows == kWarpRows) rows.release();
 
 #pragma unroll
-        for (int r = 0; r < kRows; ++r, gHidden += rows.width(), gSlope += rows.width()) {
+        for (int r = 0; r < kRows; ++r, gHidden += rows.width(), gTrace += rows.width()) {
           float values[kPackSize], slopes[kPackSize];
 #pragma unroll
           for (int i = 0; i < kPackSize; ++i) {
@@ -61,13 +70,10 @@ struct Activate : ActivationEpilogue {
             slopes[i] = function.backward(x, factor);
           }
           Pack<T>(values).store_if(first + r < count, gHidden);
-          if constexpr (kSlope) Pack<T>(slopes).store_if(first + r < count, gSlope);
+          const Pack<T> trace = kSlope ? Pack<T>(slopes) : products[r];
+          trace.store_if(first + r < count && (kSlope || product != nullptr), gTrace);
         }
       }
-    };
-    with_activation<T>(activation, [&](auto function) {
-      dropout.active() ? activate_rows(function, std::true_type{})
-                       : activate_rows(function, std::false_type{});
     });
   }
 };
@@ -98,6 +104,62 @@ struct Differentiate : SlopeEpilogue {
     } else {
       multiply_rows([](float slope, float g) { return slope * g; });
     }
+    if (bias_partials != nullptr) rows.store_column_sums(sums, bias_partials);
+  }
+};
+
+struct Reactivate : ReactivationEpilogue {
+  static constexpr bool kBackward = true;
+
+  template <class T>
+  __device__ __forceinline__ void finish(const ProductRows<T>& rows) const {
+    constexpr int kRows = 4;  // in each turn of the loop
+    constexpr int kAhead = 2;
+    const int count = rows.count();
+    int64_t offset = rows.offset();
+    Pack<T> ahead[kAhead];
+    const auto fetch = [&](int row, int rows_on) {
+      return Pack<T>::template load<true>(
+          static_cast<const T*>(product) + offset + int64_t{rows_on} * rows.width(),
+          row + rows_on < min(count, kWarpRows) ? kPackSize : 0);
+    };
+    // Few registers are left to read ahead into, so the rows are asked for in L2 now.
+    for (int row = lane_index() % 8; row < min(count, kWarpRows); row += 8) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const T*>(product) + offset +
+                                                    int64_t{row} * rows.width()));
+    }
+    auto keep = rows.dropout(dropout);
+#pragma unroll
+    for (int r = 0; r < kAhead; ++r) ahead[r] = fetch(0, r);
+    float own_bias[kPackSize];
+    rows.load_vector(own_bias, bias);
+    float sums[kPackSize] = {};
+    with_step<T>(activation, dropout, [&](auto function, auto drops) {
+      rows.await();
+#pragma unroll 1
+      for (int first = 0; first < kWarpRows; first += kRows, keep.move_up_four_rows()) {
+#pragma unroll
+        for (int r = 0; r < kRows; ++r, offset += rows.width()) {
+          const int row = first + r;
+          float values[kPackSize], grads[kPackSize];
+#pragma unroll
+          for (int i = 0; i < kPackSize; ++i) {
+            const float x = ahead[r % kAhead][i] + own_bias[i];
+            const float factor = drops ? keep.factor(r, i) : 1.f;
+            values[i] = function.value(x, factor);
+            grads[i] = function.backward(x, factor);
+          }
+          const Pack<T> slopes(grads);  // rounded as the forward would have stored them
+          Pack<T>(values).store_if(row < count, static_cast<T*>(hidden) + offset);
+          ahead[r % kAhead] = fetch(row, kAhead);
+          const Pack<T> grad_hidden = rows.read(row);
+          if (row + 1 == kWarpRows) rows.release();
+#pragma unroll
+          for (int i = 0; i < kPackSize; ++i) sums[i] += grads[i] = slopes[i] * grad_hidden[i];
+          Pack<T>(grads).store_if(row < count, static_cast<T*>(grad) + offset);
+        }
+      }
+    });
     if (bias_partials != nullptr) rows.store_column_sums(sums, bias_partials);
   }
 };
@@ -140,6 +202,12 @@ void launch_gemm(const GemmOperands& p, const ActivationEpilogue& epilogue, cuda
 void launch_gemm(const GemmOperands& p, const SlopeEpilogue& epilogue, cudaStream_t stream) {
   with_half_type(p.dtype, [&]<class T>(T) {
     launch_fused_gemm<T>("fused_gemm", p, Differentiate{epilogue}, stream);
+  });
+}
+
+void launch_gemm(const GemmOperands& p, const ReactivationEpilogue& epilogue, cudaStream_t stream) {
+  with_half_type(p.dtype, [&]<class T>(T) {
+    launch_fused_gemm<T>("fused_gemm", p, Reactivate{epilogue}, stream);
   });
 }
 

@@ -31,6 +31,7 @@ struct ActivationEpilogue {
   // Optional: hidden's derivative, dropout included. It is all that the backward needs, and shares
   // its exponential with the value.
   void* slope = nullptr;
+  void* product = nullptr;  // optional, in place of the slope: hidden can be recomputed from it too
 };
 
 // grad = (a @ weight) * slope
@@ -41,6 +42,17 @@ struct SlopeEpilogue {
   float gate_scale = 1.F;
   void* grad = nullptr;
   float* bias_partials = nullptr;  // optional, [ceil(m / kGemmTileRows), n]: grad's column sums
+};
+
+// The same, with the slope and hidden recomputed from the product of an ActivationEpilogue.
+struct ReactivationEpilogue {
+  const void* product = nullptr;
+  AnyVector bias;
+  Activation activation = Activation::kIdentity;
+  Dropout dropout;
+  void* hidden = nullptr;  // may be `product` itself
+  void* grad = nullptr;
+  float* bias_partials = nullptr;
 };
 
 // out = residual + dropout(a @ weight^T + bias)
@@ -55,6 +67,8 @@ struct ResidualEpilogue {
 void launch_gemm(const GemmOperands& operands, const ActivationEpilogue& epilogue,
                  cudaStream_t stream);
 void launch_gemm(const GemmOperands& operands, const SlopeEpilogue& epilogue, cudaStream_t stream);
+void launch_gemm(const GemmOperands& operands, const ReactivationEpilogue& epilogue,
+                 cudaStream_t stream);
 void launch_gemm(const GemmOperands& operands, const ResidualEpilogue& epilogue,
                  cudaStream_t stream);
 

@@ -67,11 +67,14 @@ class ProductRows {
     return column() < launch_.n ? launch_.m - first_row() : 0;
   }
 
-  // The lane's pack in the first row of an [m, n] matrix.
+  // Of the lane's pack in the first row of an [m, n] matrix.
+  __device__ __forceinline__ int64_t offset() const {
+    return int64_t{first_row()} * launch_.n + column();
+  }
+
   template <class Element>
   __device__ __forceinline__ Element* in(const void* matrix) const {
-    return static_cast<Element*>(const_cast<void*>(matrix)) + int64_t{first_row()} * launch_.n +
-           column();
+    return static_cast<Element*>(const_cast<void*>(matrix)) + offset();
   }
 
   __device__ __forceinline__ void load_vector(float (&values)[kPackSize],

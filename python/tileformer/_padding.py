@@ -1,0 +1,86 @@
+"""`skip_padding`: running layers on a batch's real tokens alone."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from . import _C, _masks
+from ._autograd.packing import pack, unpack
+from ._fused import FusedLayer
+from ._masks import MaskNames, Masks, ScoreShape
+from ._nested import Sequences
+from ._readback import LastReadback
+
+_plans: LastReadback[_C.PackingPlan] = LastReadback()
+
+
+def can_pack(layer: FusedLayer) -> bool:
+    """A CUDA graph cannot hold the host sync, nor a token count that later masks would change."""
+    return layer.takes_packed_tokens and not torch.cuda.is_current_stream_capturing()
+
+
+def run_packed(layers: Sequence[FusedLayer], src: Tensor, padding: Tensor) -> Tensor:
+    """The layers have the same masks and layout. `padding` is the mask as the caller gave it."""
+    masks, batch_first = layers[0].masks, layers[0].parts.attention.batch_first
+    arranged = masks.padding
+    assert arranged is not None
+    if padding.device != src.device:
+        raise RuntimeError(
+            f"src_key_padding_mask is on {padding.device}, "
+            f"but must be on the input's device, {src.device}"
+        )
+    plan = _plans.get(padding, lambda: _C.plan_packing(arranged))
+    if plan.tokens == padding.numel():
+        for layer in layers:
+            src = layer.run(src)
+        return src
+
+    unbatched = src.dim() == 2
+    tokens = pack(src[None] if unbatched else src, plan, batch_first or unbatched, arranged)
+    masks, sequences = _among_real_tokens(masks, plan), Sequences(plan.starts, plan.longest)
+    for layer in layers:
+        tokens = layer._replace(masks=masks).run(tokens, sequences)
+    output = unpack(tokens, plan, batch_first or unbatched)
+    return output[0] if unbatched else output
+
+
+def _among_real_tokens(masks: Masks, plan: _C.PackingPlan) -> Masks:
+    """The masks in the plan's order of sequences, with each one's real tokens first."""
+    padding, general = masks.padding if plan.biased else None, masks.general
+    if padding is None and general is None:
+        return Masks(None, None, masks.causal)
+    order, longest = plan.order, plan.longest
+    positions = None
+    if plan.moved:
+        positions = (plan.ranks[order] < 0).argsort(dim=1, stable=True)[:, None, :longest]
+
+    def gather(mask: Tensor) -> Tensor:
+        if positions is None:
+            mask = mask[..., :longest, :longest]
+            return mask if mask.size(0) == 1 else mask[order]
+        batches = (order % mask.size(0)).view(-1, 1, 1, 1)
+        heads = torch.arange(mask.size(1), device=mask.device).view(-1, 1, 1)
+        queries = positions[..., None] if mask.size(2) > 1 else 0
+        return mask[batches, heads, queries, positions[..., None, :]]
+
+    padding, general = (None if mask is None else gather(mask) for mask in (padding, general))
+    return Masks(padding, general, masks.causal)
+
+
+def run_zeroed(
+    function: Callable[[Tensor], Tensor],
+    src: Tensor,
+    padding: Tensor,
+    batch_first: bool,
+    names: MaskNames,
+) -> Tensor:
+    """The same results without packing: the padding goes in, and comes out, as zeros."""
+    if src.dim() not in (2, 3):
+        return function(src)  # which refuses it
+    by_batch = src if batch_first or src.dim() == 2 else src.transpose(0, 1)
+    batch, length = by_batch.size(0) if src.dim() == 3 else None, by_batch.size(-2)
+    _masks.arrange(ScoreShape(batch, 1, length, length), padding, None, names, is_causal=False)
+    hidden = padding if padding.dtype is torch.bool else padding.isneginf()
+    hidden = (hidden if by_batch is src else hidden.T)[..., None]
+    return function(src.masked_fill(hidden, 0.0)).masked_fill(hidden, 0.0)
