@@ -10,6 +10,7 @@
 #include "ops/layer/layer.h"
 #include "ops/linear.h"
 #include "ops/norm.h"
+#include "ops/packing.h"
 #include "ops/softmax.h"
 #include "ops/transform.h"
 
@@ -38,8 +39,16 @@ void bind_options(py::module_& module) {
   py::class_<AttentionOptions>(module, "AttentionOptions")
       .def(py::init<AttentionKind, double, double, bool, bool>());
   py::class_<layer::Options>(module, "LayerOptions")
-      .def(py::init<int64_t, bool, bool, bool, Activation, AttentionKind, std::array<double, 2>,
+      .def(py::init<int64_t, int64_t, bool, bool, bool, bool, Activation, AttentionKind, std::array<double, 2>,
                     std::array<double, 4>, std::optional<ScalarType>>());
+  py::class_<PackingPlan>(module, "PackingPlan")
+      .def_readonly("ranks", &PackingPlan::ranks)
+      .def_readonly("order", &PackingPlan::order)
+      .def_readonly("starts", &PackingPlan::starts)
+      .def_readonly("tokens", &PackingPlan::tokens)
+      .def_readonly("longest", &PackingPlan::longest)
+      .def_readonly("biased", &PackingPlan::biased)
+      .def_readonly("moved", &PackingPlan::moved);
 }
 
 void bind_ops(py::module_& module) {
@@ -59,12 +68,15 @@ void bind_ops(py::module_& module) {
   bind("linear_forward", linear_forward);
   bind("linear_backward", linear_backward);
   bind("mask_gradient", mask_gradient);
+  bind("pack_tokens", pack_tokens);
+  bind("plan_packing", plan_packing);
   bind("refuse_double_backward", refuse_double_backward);
   bind("softmax_forward", softmax_forward);
   bind("softmax_backward", softmax_backward);
   bind("to_heads", to_heads);
   bind("to_tokens", to_tokens);
   bind("token_sums", token_sums);
+  bind("unpack_tokens", unpack_tokens);
 }
 
 }  // namespace

@@ -52,9 +52,10 @@ def test_a_jagged_result_adds_to_its_input(device):
 def test_jagged_views_with_unused_values(device):
     layer, values = converted(stock_layer(device)), torch.randn(30, 64, device=device)
     offsets = torch.tensor([3, 10, 25], device=device)
-    for lengths in (None, torch.tensor([5, 11], device=device)):
-        nested = torch.nested.nested_tensor_from_jagged(values, offsets, lengths)
-        assert_close(layer(nested).unbind(), [layer(x) for x in nested.unbind()])
+    nested = torch.nested.nested_tensor_from_jagged(values, offsets, offsets.new_tensor([5, 11]))
+    assert_close(layer(nested).unbind(), [layer(x) for x in nested.unbind()])
+    with pytest.raises(AssertionError, match="offsets run from 3 to 25"):
+        layer(torch.nested.nested_tensor_from_jagged(values, offsets))
 
 
 @each_layout

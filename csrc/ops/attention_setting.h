@@ -21,16 +21,19 @@ struct AttentionOptions {
   bool true_keeps = false;  // what True means in a bool mask
 };
 
-// Points into the masks and the seed, which must outlive it.
+// Points into the masks, the seed and `starts`, which must outlive it.
 struct AttentionSetting {
-  // `score_sizes` is [batch, heads, queries, keys].
+  // `score_sizes` is [batch, heads, queries, keys]. With `starts`, which only tiled attention
+  // takes, the tensors are a batch of one that holds all sequences: see SequenceAxis.
   AttentionSetting(const AttentionOptions& options, const MaybeMasks& masks, const Tensor& seed,
-                   const std::array<int64_t, 4>& score_sizes);
+                   const std::array<int64_t, 4>& score_sizes, const Tensor& starts = {});
 
   AttentionKind kind;
   double scale;
   Masking masking;
   Dropout dropout;
+  std::array<int64_t, 4> score_sizes;
+  const int32_t* starts;
 };
 
 // Each is [batch, heads, length, size]; or the gradients of those.

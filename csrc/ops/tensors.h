@@ -45,6 +45,11 @@ Tensor allocate_rows(const Tensor& like, int64_t width, ScalarType dtype);
 Tensor dense(const Tensor& tensor);
 inline Tensor dense(const MaybeTensor& tensor) { return tensor ? dense(*tensor) : Tensor(); }
 
+// Whether this handle is the only way to the tensor's memory.
+inline bool is_sole_owner(const Tensor& tensor) {
+  return tensor.use_count() == 1 && tensor.storage().use_count() == 1;
+}
+
 inline void* address(const Tensor& tensor) {
   return tensor.defined() ? tensor.data_ptr() : nullptr;
 }

@@ -71,13 +71,13 @@ class Problem {
         value_(Staged::input(tensors.value)),
         out_(std::move(out)),
         params_{.dtype = dtype_of(tensors.query),
-                .batch = extent(tensors.query.size(0)),
+                .batch = extent(setting.score_sizes[0]),
                 .heads = extent(tensors.query.size(1)),
                 .heads_per_key_head = group_size(tensors),
                 .head_size = extent(padded_size(tensors.query)),
                 .value_size = extent(padded_size(tensors.value)),
-                .queries = {extent(tensors.query.size(2))},
-                .keys = {extent(tensors.key.size(2))},
+                .queries = {extent(setting.score_sizes[2]), setting.starts, extent(tensors.query.size(2))},
+                .keys = {extent(setting.score_sizes[3]), setting.starts, extent(tensors.key.size(2))},
                 .query = query_.view(),
                 .key = key_.view(),
                 .value = value_.view(),
@@ -116,8 +116,9 @@ class Problem {
   std::array<Tensor, kMaskCount> cells_;
 };
 
-Tensor allocate_statistics(const Tensor& query) {
-  return allocate_rows(query, sizeof(SoftmaxStatistics) / sizeof(float), at::kFloat);
+Tensor allocate_statistics(const AttentionSetting& setting) {
+  const auto [batch, heads, queries, keys] = setting.score_sizes;
+  return allocate({batch, heads, queries, sizeof(SoftmaxStatistics) / sizeof(float)}, at::kFloat);
 }
 
 // TMA cannot describe an empty tensor, so the portable kernels write the zeros of those problems.
@@ -161,7 +162,7 @@ void launch_backward(const AttentionSetting& setting, AttentionBackwardParams pa
 }  // namespace
 
 Tensor tiled_forward(const HeadTensors& tensors, const AttentionSetting& setting, bool save) {
-  Tensor statistics = save ? allocate_statistics(tensors.query) : Tensor();
+  Tensor statistics = save ? allocate_statistics(setting) : Tensor();
   const Problem problem(tensors, Staged::output(tensors.out), setting, statistics);
   launch_forward(setting, problem.params());
   problem.out().write_back();

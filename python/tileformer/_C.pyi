@@ -37,9 +37,11 @@ class LayerOptions:
     def __init__(
         self,
         heads: int,
+        longest: int,
         batch_first: bool,
         norm_first: bool,
         causal: bool,
+        save_memory: bool,
         activation: Activation,
         attention: AttentionKind,
         eps: Sequence[float],
@@ -47,6 +49,15 @@ class LayerOptions:
         autocast_dtype: dtype | None,
         /,
     ) -> None: ...
+
+class PackingPlan:
+    ranks: Tensor
+    order: Tensor
+    starts: Tensor
+    tokens: int
+    longest: int
+    biased: bool
+    moved: bool
 
 def activation_forward(
     x: Tensor, bias: _Maybe, activation: Activation, site: DropoutSite, rate: float, seed: _Maybe, /
@@ -91,6 +102,7 @@ def encoder_layer(
     input: Tensor,
     parameters: _Maybes,
     masks: _Maybes,
+    starts: _Maybe,
     options: LayerOptions,
     differentiable: bool,
     /,
@@ -121,6 +133,10 @@ def linear_backward(
     /,
 ) -> tuple[_Maybe, _Maybe, _Maybe]: ...
 def mask_gradient(grad_scores: Tensor, mask: Tensor, /) -> Tensor: ...
+def pack_tokens(
+    padded: Tensor, plan: PackingPlan, batch_first: bool, padding: _Maybe, /
+) -> Tensor: ...
+def plan_packing(padding: Tensor, /) -> PackingPlan: ...
 def refuse_double_backward() -> None: ...
 def softmax_forward(input: Tensor, /) -> Tensor: ...
 def softmax_backward(grad_output: Tensor, output: Tensor, /) -> Tensor: ...
@@ -129,3 +145,4 @@ def to_heads(
 ) -> Tensor: ...
 def to_tokens(by_head: Tensor, batch_first: bool, /) -> Tensor: ...
 def token_sums(by_token: Tensor, /) -> Tensor: ...
+def unpack_tokens(packed: Tensor, plan: PackingPlan, batch_first: bool, /) -> Tensor: ...

@@ -37,26 +37,27 @@ class NestedTokens:
         else:
             self._starts = F.pad(nested._nested_tensor_size()[:, 0].cumsum(0), (1, 0))
             values = nested.values().unflatten(0, (-1, nested.size(2)))
-        # Offsets need not reach from the first of the values to the last.
         first, end = int(self._starts[0]), int(self._starts[-1])
-        self._margins = first, len(values) - end
-        self.tokens = values[first:end] if any(self._margins) else values
+        if (first, end) != (0, len(values)):
+            raise AssertionError(
+                f"a NestedTensor's offsets run from {first} to {end}, but must cover its "
+                f"{len(values)} values unless it has lengths"
+            )
+        self.tokens = values
 
     def sequences(self) -> Sequences:
-        starts = (self._starts - self._starts[0]).int()
-        return Sequences(self._upload(starts), self._longest())
+        return Sequences(self._upload(self._starts.int()), self._longest())
 
     def nest(self, tokens: Tensor) -> Tensor:
         """Other tokens of the same width, in the same sequences."""
         nested = self._nested
-        values = F.pad(tokens, (0, 0, *self._margins)) if any(self._margins) else tokens
         if nested.layout is torch.jagged:
             offsets = nested.offsets()  # type: ignore[attr-defined]
             return torch.nested.nested_tensor_from_jagged(
-                values, offsets, max_seqlen=self._longest()
+                tokens, offsets, max_seqlen=self._longest()
             )
         return torch._nested_view_from_buffer(
-            values.flatten(),
+            tokens.flatten(),
             nested._nested_tensor_size(),
             nested._nested_tensor_strides(),
             nested._nested_tensor_storage_offsets(),

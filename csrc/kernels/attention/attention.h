@@ -1,4 +1,4 @@
-// Tiled attention for 16-bit types, which never stores the scores:
+// Tiled attention, which never stores the scores:
 //
 //   out = dropout(softmax(scale * query @ key^T + masks)) @ value
 //

@@ -28,10 +28,6 @@ class Sequence {
 
   __device__ __forceinline__ int length() const { return length_; }
 
-  // Its coordinates in a HeadTensor.
-  __device__ __forceinline__ int batch() const { return batch_; }
-  __device__ __forceinline__ int start() const { return start_; }
-
   // [length, columns]
   template <class T>
   __device__ __forceinline__ GlobalMatrix<T> matrix(const HeadTensor& tensor, int head,

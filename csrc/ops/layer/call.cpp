@@ -1,9 +1,8 @@
 #include "ops/layer/call.h"
 
-#include <ATen/ops/as_strided_native.h>
-
 #include <cmath>
 
+#include "ops/narrow_feed_forward.h"
 #include "ops/norm.h"
 
 namespace tileformer::layer {
@@ -23,12 +22,13 @@ constexpr std::array<const char*, kParameterCount> kNames{"self_attn.in_proj_wei
                                                           "norm2.bias"};
 
 AttentionSetting attention_setting(const Tensor& tokens, const MaybeMasks& masks,
-                                   const Tensor& seed, const Options& options) {
+                                   const Tensor& starts, const Tensor& seed, const Options& options) {
   TORCH_CHECK(tokens.dim() == 3 && options.heads > 0 && tokens.size(2) % options.heads == 0,
               "tileformer: an input of shape ", tokens.sizes(), " cannot be split into ",
               options.heads, " heads");
-  const int64_t batch = tokens.size(options.batch_first ? 0 : 1);
-  const int64_t length = tokens.size(options.batch_first ? 1 : 0);
+  const bool packed = starts.defined();
+  const int64_t batch = packed ? starts.numel() - 1 : tokens.size(options.batch_first ? 0 : 1);
+  const int64_t length = packed ? options.longest : tokens.size(options.batch_first ? 1 : 0);
   const int64_t head_size = tokens.size(2) / options.heads;
   return {{.kind = options.attention,
            .scale = 1 / std::sqrt(static_cast<double>(head_size)),
@@ -36,7 +36,7 @@ AttentionSetting attention_setting(const Tensor& tokens, const MaybeMasks& masks
            .causal = options.causal},
           masks,
           seed,
-          {batch, options.heads, length, length}};
+          {batch, options.heads, length, length}, starts};
 }
 
 // Autocast runs norms in float32, and a sum takes the wider of its terms' types.
@@ -47,14 +47,15 @@ ScalarType stream_dtype_for(ScalarType tokens, const Options& options) {
 
 }  // namespace
 
-Call::Call(const Tensor& tokens, const MaybeParameters& parameters, const MaybeMasks& masks,
-           const MaybeTensor& seed, const Options& options)
+Call::Call(const Tensor& tokens, const Arguments& arguments, const Options& options)
     : options_(options),
-      seed_(dense(seed)),
-      attention_(attention_setting(tokens, masks, seed_, options)),
+      seed_(dense(arguments.seed)), starts_(dense(arguments.starts)),
+      attention_(attention_setting(tokens, arguments.masks, starts_, seed_, options)),
       branch_dtype_(options.autocast_dtype.value_or(tokens.scalar_type())),
       stream_dtype_(stream_dtype_for(tokens.scalar_type(), options)) {
-  for (int i = 0; i < kParameterCount; ++i) parameters_.at(i) = dense(parameters.at(i));
+  for (int i = 0; i < kParameterCount; ++i) parameters_.at(i) = dense(arguments.parameters.at(i));
+  check(tokens);
+  narrow_ = is_narrow(branch_dtype_, row_count(tokens), tokens.size(2), parameter(kUpWeight).size(0));
 }
 
 void Call::check(const Tensor& input) const {
@@ -79,21 +80,6 @@ void Call::check(const Tensor& input) const {
     (of_norm ? check_norm_dtype : check_dtype)(parameters_.at(i), kNames.at(i),
                                                input.scalar_type());
   }
-}
-
-HeadTensors Call::heads_in_place(const Tensor& qkv, const Tensor& context) const {
-  const int batch_axis = options_.batch_first ? 0 : 1;
-  const int length_axis = 1 - batch_axis;
-  const int64_t width = context.size(2);
-  const int64_t head_size = width / options_.heads;
-  const auto part = [&](const Tensor& tokens, int64_t index) {
-    // Called directly, since the dispatcher would cost several times as much as the view.
-    return at::native::as_strided_tensorimpl(
-        tokens, {tokens.size(batch_axis), options_.heads, tokens.size(length_axis), head_size},
-        {tokens.stride(batch_axis), head_size, tokens.stride(length_axis), 1},
-        tokens.storage_offset() + index * width);
-  };
-  return {part(qkv, 0), part(qkv, 1), part(qkv, 2), part(context, 0)};
 }
 
 }  // namespace tileformer::layer

@@ -33,17 +33,15 @@ constexpr BranchEnd kFeedForwardEnd{kDownBias, DropoutSite::kFeedForwardOutput};
 
 class Call {
  public:
-  // `tokens` is the input, or the output's gradient. The masks and options must outlive the call.
-  Call(const Tensor& tokens, const MaybeParameters& parameters, const MaybeMasks& masks,
-       const MaybeTensor& seed, const Options& options);
-
-  // Raises unless the parameters fit `input` and each other.
-  void check(const Tensor& input) const;
+  // `tokens` is the input, or the output's gradient. It raises unless the parameters fit them and
+  // each other. The arguments and options must outlive the call.
+  Call(const Tensor& tokens, const Arguments& arguments, const Options& options);
 
   const Options& options() const { return options_; }
   const Tensor& parameter(Parameter index) const { return parameters_.at(index); }
   const AttentionSetting& attention() const { return attention_; }
   bool tiled() const { return options_.attention != AttentionKind::kMaterialised; }
+  bool narrow() const { return narrow_; }  // the feed-forward block stays on chip
 
   // Of the GEMMs' operands, and of the residual stream.
   ScalarType branch_dtype() const { return branch_dtype_; }
@@ -57,16 +55,17 @@ class Call {
     return {parameter(kUpBias), options_.activation, dropout(DropoutSite::kActivation)};
   }
 
-  // Views of packed QKV and of the context, both by token.
-  HeadTensors heads_in_place(const Tensor& qkv, const Tensor& context) const;
-
  private:
+  void check(const Tensor& input) const;
+
   const Options& options_;
   std::array<Tensor, kParameterCount> parameters_;
   Tensor seed_;
+  Tensor starts_;
   AttentionSetting attention_;
   ScalarType branch_dtype_;
   ScalarType stream_dtype_;
+  bool narrow_ = false;
 };
 
 }  // namespace tileformer::layer

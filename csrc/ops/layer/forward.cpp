@@ -1,111 +1,109 @@
 // Each block ends in a GEMM. Its bias, dropout and the residual sum belong to the norm that
 // follows, or in a pre-norm layer to the GEMM's epilogue where that is faster.
 #include "ops/cast.h"
-#include "ops/layer/call.h"
+#include "ops/layer/self_attention.h"
 #include "ops/linear.h"
-#include "ops/materialised_attention.h"
 #include "ops/narrow_feed_forward.h"
 #include "ops/norm.h"
-#include "ops/tiled_attention.h"
-#include "ops/transform.h"
 
 namespace tileformer::layer {
 namespace {
 
+int64_t bytes_of(const Tensor& tensor) {
+  return tensor.defined() ? tensor.numel() * tensor.element_size() : 0;
+}
+
 class Forward {
  public:
-  Forward(const Call& call, bool save) : call_(call), save_(save) {}
+  Forward(const Call& call, bool save)
+      : call_(call), save_(save), lean_(save && call.options().save_memory) {}
 
   Tensor run(const Tensor& input) {
     const Tensor stream =
         input.scalar_type() == call_.stream_dtype() ? input : input.to(call_.stream_dtype());
     CastBatch casts(call_.branch_dtype());
-    const Tensor attention_input = call_.options().norm_first ? Tensor() : casts.add(input);
+    Tensor operand = call_.options().norm_first ? Tensor() : casts.add(input);
     for (const Parameter index : {kInWeight, kInBias, kOutWeight, kUpWeight, kDownWeight}) {
       operands_.at(index) = casts.add(call_.parameter(index));
     }
     casts.launch();
     for (const Parameter weight : kWeights) {
-      const Tensor& operand = operands_.at(weight);
-      if (!operand.is_same(call_.parameter(weight))) keep(cast_of(weight), operand);
+      const Tensor& cast = operands_.at(weight);
+      if (!cast.is_same(call_.parameter(weight))) keep_unless_lean(cast_of(weight), cast);
     }
-    return call_.options().norm_first ? pre_norm(stream) : post_norm(stream, attention_input);
+    Tensor output =
+        call_.options().norm_first ? pre_norm(stream) : post_norm(stream, std::move(operand));
+    if (lean_ && !call_.narrow()) spare_a_tenth();
+    return output;
   }
 
   SavedTensors take_saved() { return std::move(saved_); }
 
  private:
-  Tensor post_norm(const Tensor& stream, const Tensor& attention_input) {
-    const NormInputs first = joined(attention(stream, attention_input));
-    NormOutputs middle{.y_as_stream = like(stream)};
-    if (call_.branch_dtype() != call_.stream_dtype()) middle.y_as_branch = as_operand(stream);
-    norm(kNorm1, first, middle);
-
-    const Tensor& operand = middle.y_as_branch.defined() ? middle.y_as_branch : middle.y_as_stream;
-    const NormInputs second = narrow(operand) ? narrow_block(middle.y_as_stream, operand)
-                                              : joined(feed_forward(middle.y_as_stream, operand));
+  // A block takes its input by value, and lets go of it as soon as it can.
+  Tensor post_norm(const Tensor& stream, Tensor operand) {
+    keep(kAttentionInput, operand);
+    NormOutputs middle;
+    {
+      const NormInputs first = joined(attention(stream, std::move(operand)));
+      middle.y_as_stream = like(stream);
+      if (call_.branch_dtype() != call_.stream_dtype()) middle.y_as_branch = as_operand(stream);
+      norm(kNorm1, first, middle);
+    }
+    operand = middle.y_as_branch.defined() ? std::move(middle.y_as_branch) : middle.y_as_stream;
+    const NormInputs second = call_.narrow()
+                                  ? narrow_block(middle.y_as_stream, operand)
+                                  : joined(feed_forward(middle.y_as_stream, std::move(operand)));
     const NormOutputs last{.y_as_stream = like(stream)};
     norm(kNorm2, second, last);
     return last.y_as_stream;
   }
 
   Tensor pre_norm(const Tensor& stream) {
-    const NormOutputs first{.y_as_branch = as_operand(stream)};
-    norm(kNorm1, {.stream = stream}, first);
-    const ResidualSum terms = attention(stream, first.y_as_branch);
-    // A norm that is given the sum reads no branch and writes no sum.
-    Tensor sum = fused_residual_sum(terms, terms.input.element_size() + stream.element_size());
-    const NormInputs inputs = sum.defined() ? NormInputs{.stream = sum} : joined(terms);
-    NormOutputs middle{.y_as_branch = as_operand(stream)};
-    if (!sum.defined()) middle.z = sum = like(stream);
-    norm(kNorm2, inputs, middle);
-    const Tensor& operand = middle.y_as_branch;
-    return narrow(operand) ? added(narrow_block(sum, operand))
-                           : residual_sum(feed_forward(sum, operand));
+    NormOutputs middle = normalised_after_attention(stream);
+    return call_.narrow() ? added(narrow_block(middle.z, middle.y_as_branch))
+                          : residual_sum(feed_forward(middle.z, std::move(middle.y_as_branch)));
   }
 
-  ResidualSum attention(const Tensor& stream, const Tensor& input) {
-    keep(kAttentionInput, input);
-    const Tensor context = call_.tiled() ? tiled_context(input) : materialised_context(input);
-    keep(kContext, context);
-    return {stream, context, operands_[kOutWeight], call_.parameter(kAttentionEnd.bias),
+  NormOutputs normalised_after_attention(const Tensor& stream) {
+    NormOutputs first{.y_as_branch = as_operand(stream)};
+    norm(kNorm1, {.stream = stream}, first);
+    keep_unless_lean(kAttentionInput, first.y_as_branch);
+    const ResidualSum terms = attention(stream, std::move(first.y_as_branch));
+    // A norm that is given the sum reads no branch and writes no sum.
+    const Tensor sum =
+        fused_residual_sum(terms, terms.input.element_size() + stream.element_size());
+    const NormInputs inputs = sum.defined() ? NormInputs{.stream = sum} : joined(terms);
+    NormOutputs middle{.z = sum.defined() ? Tensor() : like(stream),
+                       .y_as_branch = as_operand(stream)};
+    norm(kNorm2, inputs, middle);
+    if (sum.defined()) middle.z = sum;
+    return middle;
+  }
+
+  ResidualSum attention(const Tensor& stream, Tensor input) {
+    const Tensor qkv = project_qkv(call_, input, operands_[kInWeight], operands_[kInBias]);
+    input.reset();
+    const Attended attended = attend(call_, qkv, save_);
+    keep(kQkv, qkv);
+    keep(kContext, attended.context);
+    keep(kSoftmax, attended.softmax);
+    keep(kDroppedProbs, attended.dropped_probs);
+    return {stream, attended.context, operands_[kOutWeight], call_.parameter(kAttentionEnd.bias),
             call_.dropout(kAttentionEnd.site)};
   }
 
-  Tensor tiled_context(const Tensor& input) {
-    const Tensor qkv = project(input, operands_[kInWeight], operands_[kInBias]);
-    Tensor context = like(input);
-    keep(kQkv, qkv);
-    keep(kSoftmax, tiled_forward(call_.heads_in_place(qkv, context), call_.attention(), save_));
-    return context;
-  }
-
-  Tensor materialised_context(const Tensor& input) {
-    const Options& options = call_.options();
-    const Tensor qkv = to_heads(project(input, operands_[kInWeight]), options.heads, 3,
-                                operands_[kInBias], options.batch_first);
-    const Tensor context = allocate(qkv.sizes().slice(1), qkv.scalar_type());
-    const Probabilities probabilities =
-        materialised_forward({qkv[0], qkv[1], qkv[2], context}, call_.attention(), save_);
-    keep(kQkv, qkv);
-    keep(kSoftmax, probabilities.probs);
-    keep(kDroppedProbs, probabilities.dropped);
-    return to_tokens(context.unsqueeze(0), options.batch_first);
-  }
-
-  ResidualSum feed_forward(const Tensor& stream, const Tensor& input) {
+  ResidualSum feed_forward(const Tensor& stream, Tensor input) {
+    const Trace trace = lean_ ? Trace::kProduct : save_ ? Trace::kAny : Trace::kNone;
     const Activated activated =
-        activate_projection(input, operands_[kUpWeight], call_.activation_step(), save_);
-    keep(kFeedForwardInput, input);
+        activate_projection(input, operands_[kUpWeight], call_.activation_step(), trace);
+    keep_unless_lean(kFeedForwardInput, input);
+    input.reset();
     keep(kActivationTrace, activated.trace);
-    keep(kHidden, activated.hidden);
+    activated.trace.defined() ? keep_unless_lean(kHidden, activated.hidden)
+                              : keep(kHidden, activated.hidden);
     return {stream, activated.hidden, operands_[kDownWeight], call_.parameter(kFeedForwardEnd.bias),
             call_.dropout(kFeedForwardEnd.site)};
-  }
-
-  bool narrow(const Tensor& input) const {
-    return is_narrow(input.scalar_type(), row_count(input), input.size(-1),
-                     operands_[kUpWeight].size(0));
   }
 
   NormInputs narrow_block(const Tensor& stream, const Tensor& input) {
@@ -146,6 +144,30 @@ class Forward {
     if (save_) saved_.at(slot) = tensor;
   }
 
+  // For what the backward can recompute at little cost.
+  void keep_unless_lean(Saved slot, const Tensor& tensor) {
+    if (lean_) {
+      spared_bytes_ += bytes_of(tensor);
+    } else {
+      keep(slot, tensor);
+    }
+  }
+
+  // Where that is under a tenth, as with ReLU, the backward runs attention or a GEMM again.
+  void spare_a_tenth() {
+    int64_t total = spared_bytes_;
+    for (const Tensor& tensor : saved_) total += bytes_of(tensor);
+    const auto suffices_to_drop = [&](std::initializer_list<Saved> slots) {
+      int64_t spared = spared_bytes_;
+      for (const Saved slot : slots) spared += bytes_of(saved_.at(slot));
+      if (10 * spared < total) return false;
+      for (const Saved slot : slots) saved_.at(slot).reset();
+      return true;
+    };
+    if (suffices_to_drop({}) || suffices_to_drop({kContext, kSoftmax, kDroppedProbs})) return;
+    suffices_to_drop({kHidden, kActivationTrace});
+  }
+
   static Tensor like(const Tensor& tensor) {
     return allocate(tensor.sizes(), tensor.scalar_type());
   }
@@ -156,18 +178,18 @@ class Forward {
 
   const Call& call_;
   bool save_;
+  bool lean_;
+  int64_t spared_bytes_ = 0;
   std::array<Tensor, kParameterCount> operands_;  // in the branch's dtype
   SavedTensors saved_;
 };
 
 }  // namespace
 
-std::tuple<Tensor, SavedTensors> forward(const Tensor& input, const MaybeParameters& parameters,
-                                         const MaybeMasks& masks, const MaybeTensor& seed,
+std::tuple<Tensor, SavedTensors> forward(const Tensor& input, const Arguments& arguments,
                                          const Options& options, bool save) {
   const OpScope scope(input);
-  const Call call(input, parameters, masks, seed, options);
-  call.check(input);
+  const Call call(input, arguments, options);
   Forward pass(call, save);
   Tensor output = pass.run(dense(input));
   return {std::move(output), pass.take_saved()};

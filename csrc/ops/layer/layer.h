@@ -29,16 +29,16 @@ enum Parameter : uint8_t {
 // The tensors that can take a gradient: the parameters, and then these.
 enum Differentiable : uint8_t { kInput = kParameterCount, kMasks, kDifferentiableCount };
 
-// What the forward keeps for the backward.
+// What the forward keeps for the backward. With `save_memory` it leaves some of these out.
 enum Saved : uint8_t {
   kCastInWeight,  // these four are absent where the GEMM took the parameter itself
   kCastOutWeight,
   kCastUpWeight,
   kCastDownWeight,
   kAttentionInput,
-  kQkv,  // by token for tiled attention, by head for materialised
-  kContext,
-  kSoftmax,  // statistics for tiled attention, probabilities for materialised
+  kQkv,
+  kContext,  // these three are an Attended
+  kSoftmax,
   kDroppedProbs,
   kFeedForwardInput,
   kActivationTrace,  // see Activated; or a narrow block's gates
@@ -52,9 +52,11 @@ enum Saved : uint8_t {
 
 struct Options {
   int64_t heads = 1;
+  int64_t longest = 0;  // of the sequences, for packed tokens
   bool batch_first = false;
   bool norm_first = false;
   bool causal = false;
+  bool save_memory = false;
   Activation activation = Activation::kRelu;
   AttentionKind attention = AttentionKind::kMaterialised;
   std::array<double, 2> eps{};
@@ -67,18 +69,26 @@ using SavedTensors = std::array<Tensor, kSavedCount>;
 using Wanted = std::array<bool, kDifferentiableCount>;
 using Gradients = std::array<Tensor, kDifferentiableCount>;
 
+struct Arguments {
+  MaybeParameters parameters;
+  MaybeMasks masks;
+  // For packed tokens, which are [1, tokens, width]: int32, [batch + 1]. Positions in the masks
+  // then count within each sequence.
+  MaybeTensor starts;
+  MaybeTensor seed;
+};
+
 // `input` has three axes. Nothing is saved unless `save`.
-std::tuple<Tensor, SavedTensors> forward(const Tensor& input, const MaybeParameters& parameters,
-                                         const MaybeMasks& masks, const MaybeTensor& seed,
+std::tuple<Tensor, SavedTensors> forward(const Tensor& input, const Arguments& arguments,
                                          const Options& options, bool save);
 
-// The masks' gradient is [batch, heads, queries, keys].
-Gradients backward(const Tensor& grad_output, const MaybeParameters& parameters,
-                   const MaybeMasks& masks, const MaybeTensor& seed, const Options& options,
-                   const std::array<MaybeTensor, kSavedCount>& saved, const Wanted& wanted);
+// The masks' gradient is [batch, heads, queries, keys]. It may overwrite a saved tensor of which it
+// is the sole owner.
+Gradients backward(const Tensor& grad_output, const Arguments& arguments, const Options& options,
+                   SavedTensors saved, const Wanted& wanted);
 
 // The forward, with a fresh seed if it has dropout; recorded by autograd if `differentiable`.
-Tensor apply(const Tensor& input, const MaybeParameters& parameters, const MaybeMasks& masks,
+Tensor apply(const Tensor& input, MaybeParameters parameters, MaybeMasks masks, MaybeTensor starts,
              const Options& options, bool differentiable);
 
 }  // namespace tileformer::layer

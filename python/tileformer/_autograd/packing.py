@@ -1,7 +1,5 @@
 """Packing and unpacking tokens, each the other's backward."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

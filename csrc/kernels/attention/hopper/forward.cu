@@ -71,8 +71,8 @@ class Producer {
     int first_group = 0;
     for (int index = blockIdx.x; index < order.size(); index = order.index_after(index)) {
       const WorkItem work = order.item(index);
-      // From the end, which the projection has left in L2.
-      const int batch = p.batch - 1 - work.head / p.heads;
+      // From the end, which the projection has left in L2; but packed sequences come longest first.
+      const int batch = p.queries.starts ? work.head / p.heads : p.batch - 1 - work.head / p.heads;
       const int head = work.head % p.heads;
       const Sequence queries(p.queries, batch);
       const Span units = units_of(order.tiles - 1 - work.tile, queries.length());
@@ -111,11 +111,11 @@ class Producer {
     item_.advance();
     Barrier& full = shared.queries.full(query_);
     full.arrive_expecting(item.units * kTileBytes<Tile>);
-    const Sequence queries(launch_.params.queries, item.batch);
+    TensorPlace place = place_of(launch_.params.queries, item.batch, item.head, item.first_query);
 #pragma unroll 1
-    for (int unit = 0; unit < item.units; ++unit) {
+    for (int unit = 0; unit < item.units; ++unit, place.row += kGroupRows) {
       load_tile<Tile>(shared.query[query_.stage][unit], launch_.query,
-                      place_of(queries, item.head, item.first_query + unit * kGroupRows), full);
+                      place, full);
     }
     query_.advance();
   }
@@ -141,7 +141,7 @@ class Producer {
     Shared& shared = shared_storage<Shared>();
     const AttentionParams& p = launch_.params;
     const TensorPlace place =
-        place_of(Sequence(p.keys, item.batch), item.head / p.heads_per_key_head, step.first_key);
+        place_of(p.keys, item.batch, item.head / p.heads_per_key_head, step.first_key);
     shared.keys.await_empty(key_);
     shared.steps[key_.stage] = step;
     shared.keys.full(key_).arrive_expecting(kTileBytes<Tile>);

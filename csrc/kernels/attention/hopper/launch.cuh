@@ -42,18 +42,28 @@ inline WorkOrder order_work(const AttentionParams& p, int64_t heads, int tiles, 
   return WorkOrder::of(heads, tiles, multiprocessor_count(), counter, bytes_a_head);
 }
 
-// [size, length, heads, batch], innermost first. Packed tokens are one long sequence.
+// [size, length, heads, batch], innermost first. For packed tokens the last axis instead slides a
+// window of the longest length over the rows, so that it can end where a sequence does. Rows past
+// the end then arrive as zeros, and not as the next sequence's, which could hold NaN.
 template <class Tile>
 CUtensorMap head_map(const AttentionParams& p, const HeadTensor& tensor, const SequenceAxis& axis,
                      int heads, int size) {
-  return tile_map<Tile>(
-      {tensor.data,
-       {size, axis.starts ? axis.packed_rows : axis.length, heads, axis.starts ? 1 : p.batch},
-       {tensor.row_stride, tensor.head_stride, tensor.batch_stride}});
+  StridedTensor view{tensor.data,
+                     {size, axis.length, heads, p.batch},
+                     {tensor.row_stride, tensor.head_stride, tensor.batch_stride}};
+  if (axis.starts) {
+    view.data = static_cast<const uint16_t*>(tensor.data) - axis.length * tensor.row_stride;
+    view.sizes[3] = axis.packed_rows + 1;
+    view.strides[2] = tensor.row_stride;
+  }
+  return tile_map<Tile>(view);
 }
 
-__device__ __forceinline__ TensorPlace place_of(const Sequence& sequence, int head, int position) {
-  return {0, sequence.start() + position, head, sequence.batch()};
+__device__ __forceinline__ TensorPlace place_of(const SequenceAxis& axis, int batch, int head,
+                                                int position) {
+  if (axis.starts == nullptr) return {0, position, head, batch};
+  const int end = axis.starts[batch + 1];
+  return {0, axis.length - (end - axis.starts[batch]) + position, head, end};
 }
 
 }  // namespace tileformer::hopper
