@@ -39,8 +39,8 @@ void bind_options(py::module_& module) {
   py::class_<AttentionOptions>(module, "AttentionOptions")
       .def(py::init<AttentionKind, double, double, bool, bool>());
   py::class_<layer::Options>(module, "LayerOptions")
-      .def(py::init<int64_t, int64_t, bool, bool, bool, bool, Activation, AttentionKind, std::array<double, 2>,
-                    std::array<double, 4>, std::optional<ScalarType>>());
+      .def(py::init<int64_t, int64_t, bool, bool, bool, bool, Activation, AttentionKind,
+                    std::array<double, 2>, std::array<double, 4>, std::optional<ScalarType>>());
   py::class_<PackingPlan>(module, "PackingPlan")
       .def_readonly("ranks", &PackingPlan::ranks)
       .def_readonly("order", &PackingPlan::order)

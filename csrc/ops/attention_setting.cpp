@@ -27,12 +27,14 @@ ScoreMask describe(const Tensor& mask, bool true_keeps, const std::array<int64_t
 }  // namespace
 
 AttentionSetting::AttentionSetting(const AttentionOptions& options, const MaybeMasks& masks,
-                                   const Tensor& seed, const std::array<int64_t, 4>& score_sizes, const Tensor& starts)
+                                   const Tensor& seed, const std::array<int64_t, 4>& score_sizes,
+                                   const Tensor& starts)
     : kind(options.kind),
       scale(options.scale),
       masking{.causal = options.causal},
       dropout(dropout_at(DropoutSite::kAttention, options.dropout, seed)),
- score_sizes(score_sizes), starts(static_cast<const int32_t*>(address(starts))) {
+      score_sizes(score_sizes),
+      starts(static_cast<const int32_t*>(address(starts))) {
   check_device(starts, "the sequences' offsets");
   for (int m = 0; m < kMaskCount; ++m) {
     if (masks.at(m)) masking.masks[m] = describe(*masks.at(m), options.true_keeps, score_sizes);

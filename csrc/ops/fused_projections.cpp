@@ -82,7 +82,8 @@ Tensor differentiate_activation(const Tensor& grad_output, const Tensor& next_we
     return grad;
   }
   const Tensor bias = gated ? Tensor() : step.bias;
-  if (const auto gemm = SplitGemm::plan_fused(Matrix::flat(grad_output), Matrix::flat(next_weight))) {
+  if (const auto gemm =
+          SplitGemm::plan_fused(Matrix::flat(grad_output), Matrix::flat(next_weight))) {
     Tensor grad = allocate(source.sizes(), source.scalar_type());
     const auto [partials] =
         vectors.partials_for(ceil_div(row_count(grad), hopper::kSplitSumRows), grad_bias);

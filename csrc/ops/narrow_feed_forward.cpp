@@ -12,8 +12,8 @@ namespace ff = feed_forward;
 
 constexpr int64_t kLargestExtent = int64_t{1} << 30;
 
-int knob(const std::string& name, int otherwise) {  // KNOB
-  const char* value = getenv(name.c_str());  // KNOB
+int knob(const std::string& name, int otherwise) {                   // KNOB
+  const char* value = getenv(name.c_str());                          // KNOB
   return value != nullptr && *value != 0 ? atoi(value) : otherwise;  // KNOB
 }  // KNOB
 
@@ -69,12 +69,19 @@ class Passes {
 
  private:
   ff::Plan plan_for(ff::Pass pass) const {
-    ff::Plan plan = ff::make_plan(pass, operands_.activation == Activation::kRelu, operands_.shape,  // KNOB
-                         gpu().multiProcessorCount);  // KNOB
-    plan.groups = std::min(knob("FF_GROUPS", plan.groups), ff::most_groups(pass, operands_.activation == Activation::kRelu));  // KNOB
-    plan.shares = std::min(knob("FF_SHARES", plan.shares), plan.steps);  // KNOB
-    if (knob("FF_PRINT", 0)) printf("[g%d s%d %.0f]", plan.groups, plan.shares, ff::estimated_time(plan, pass, operands_.activation == Activation::kRelu, operands_.shape, 132)), fflush(stdout);  // KNOB
-    return plan;  // KNOB
+    ff::Plan plan =
+        ff::make_plan(pass, operands_.activation == Activation::kRelu, operands_.shape,  // KNOB
+                      gpu().multiProcessorCount);                                        // KNOB
+    plan.groups =
+        std::min(knob("FF_GROUPS", plan.groups),
+                 ff::most_groups(pass, operands_.activation == Activation::kRelu));  // KNOB
+    plan.shares = std::min(knob("FF_SHARES", plan.shares), plan.steps);              // KNOB
+    if (knob("FF_PRINT", 0))
+      printf("[g%d s%d %.0f]", plan.groups, plan.shares,
+             ff::estimated_time(plan, pass, operands_.activation == Activation::kRelu,
+                                operands_.shape, 132)),
+          fflush(stdout);  // KNOB
+    return plan;           // KNOB
     return ff::make_plan(pass, operands_.activation == Activation::kRelu, operands_.shape,
                          gpu().multiProcessorCount);
   }

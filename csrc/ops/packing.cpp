@@ -61,9 +61,10 @@ PackingPlan plan_packing(const Tensor& padding) {
               " positions, but takes at most ", kMostTokens);
   PackingPlan plan{.ranks = allocate({batch, length}, at::kInt)};
   const Tensor counted = allocate({batch, sizeof(SequenceCensus)}, at::kByte);
-  launch_rank_tokens({describe(padding), batch, static_cast<int>(length),
-                      plan.ranks.data_ptr<int32_t>(), static_cast<SequenceCensus*>(address(counted))},
-                     current_stream());
+  launch_rank_tokens(
+      {describe(padding), batch, static_cast<int>(length), plan.ranks.data_ptr<int32_t>(),
+       static_cast<SequenceCensus*>(address(counted))},
+      current_stream());
   const Tensor fetched = counted.cpu();
   const std::span census(static_cast<const SequenceCensus*>(address(fetched)), batch);
 

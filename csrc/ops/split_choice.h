@@ -1,5 +1,5 @@
-// How a float32 GEMM is best divided among the split kernel's blocks, and whether that beats cuBLAS.
-// The estimates are in microseconds, and are fitted to an H100.
+// How a float32 GEMM is best divided among the split kernel's blocks, and whether that beats
+// cuBLAS. The estimates are in microseconds, and are fitted to an H100.
 #pragma once
 
 #include <algorithm>

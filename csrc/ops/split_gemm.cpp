@@ -27,9 +27,11 @@ std::optional<SplitGemm> SplitGemm::plan(const Matrix& left, const Matrix& right
     return {};
   }
   auto shape = fastest_split(static_cast<int>(left.rows), static_cast<int>(right.columns),
-                                   static_cast<int>(left.columns), gpu.multiProcessorCount);
-  if (knob("COLS")) shape = hopper::SplitShape{(int)left.rows, (int)right.columns, (int)left.columns, knob("COLS"), knob("SHARES")};  // KNOB
-  if (knob("NOSPLIT")) return {};  // KNOB
+                             static_cast<int>(left.columns), gpu.multiProcessorCount);
+  if (knob("COLS"))
+    shape = hopper::SplitShape{(int)left.rows, (int)right.columns, (int)left.columns, knob("COLS"),
+                               knob("SHARES")};  // KNOB
+  if (knob("NOSPLIT")) return {};                // KNOB
   if (!shape) return {};
   return SplitGemm({*shape, static_cast<const float*>(left.data),
                     static_cast<const float*>(right.data), right.layout.transposed});

@@ -143,10 +143,10 @@ void launch_norm_backward(const NormBackwardParams& p, cudaStream_t stream) {
   if (p.rows == 0 || p.width == 0) return;
   const RowTeams shape = RowTeams::across(p.width);
   const unsigned blocks = grid_size(norm_partial_rows(p.rows, p.width));
-  const bool held =
-      shape.holds(p.width) &&
-      vector_aligned(p.grad_y, p.grad_skip, p.z, p.weight.data, p.grad_z, p.grad_branch, p.y_as_branch, p.bias.data,
-                     p.weight_partials, p.bias_partials, p.branch_bias_partials);
+  const bool held = shape.holds(p.width) &&
+                    vector_aligned(p.grad_y, p.grad_skip, p.z, p.weight.data, p.grad_z,
+                                   p.grad_branch, p.y_as_branch, p.bias.data, p.weight_partials,
+                                   p.bias_partials, p.branch_bias_partials);
   with_type_pair(p.branch_dtype, p.stream_dtype, [&](auto branch, auto residual) {
     using Branch = decltype(branch);
     using Stream = decltype(residual);

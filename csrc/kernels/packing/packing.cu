@@ -52,7 +52,9 @@ __global__ void __launch_bounds__(kThreads) move_tokens(const MoveParams p) {
   const int rank = p.ranks[token];
   if (!kUnpack && p.padding.data != nullptr && threadIdx.x == 0) {
     const float bias = bias_of(p.padding, batch, position);
-    const bool as_ranked = rank < 0 ? bias == -INFINITY : p.biased ? bias != -INFINITY : bias == 0.f;
+    const bool as_ranked = rank < 0   ? bias == -INFINITY
+                           : p.biased ? bias != -INFINITY
+                                      : bias == 0.f;
     if (!as_ranked) p.stale[batch] = 1;
   }
   if (!kUnpack && rank < 0) return;

@@ -142,7 +142,8 @@ class Backward {
     Activated activated{take(kHidden), take(kActivationTrace)};
     if (!activated.hidden.defined() && activated.trace.defined()) {
       const Tensor& product = activated.trace;
-      const Tensor hidden = is_sole_owner(product) ? product : allocate(product.sizes(), product.scalar_type());
+      const Tensor hidden =
+          is_sole_owner(product) ? product : allocate(product.sizes(), product.scalar_type());
       Tensor grad = differentiate_and_reactivate(grad_branch, operand(kDownWeight), step, product,
                                                  hidden, gradient_of(kUpBias), vectors_);
       differentiate_weight(kDownWeight, grad_branch, hidden);

@@ -22,7 +22,8 @@ constexpr std::array<const char*, kParameterCount> kNames{"self_attn.in_proj_wei
                                                           "norm2.bias"};
 
 AttentionSetting attention_setting(const Tensor& tokens, const MaybeMasks& masks,
-                                   const Tensor& starts, const Tensor& seed, const Options& options) {
+                                   const Tensor& starts, const Tensor& seed,
+                                   const Options& options) {
   TORCH_CHECK(tokens.dim() == 3 && options.heads > 0 && tokens.size(2) % options.heads == 0,
               "tileformer: an input of shape ", tokens.sizes(), " cannot be split into ",
               options.heads, " heads");
@@ -36,7 +37,8 @@ AttentionSetting attention_setting(const Tensor& tokens, const MaybeMasks& masks
            .causal = options.causal},
           masks,
           seed,
-          {batch, options.heads, length, length}, starts};
+          {batch, options.heads, length, length},
+          starts};
 }
 
 // Autocast runs norms in float32, and a sum takes the wider of its terms' types.
@@ -49,13 +51,15 @@ ScalarType stream_dtype_for(ScalarType tokens, const Options& options) {
 
 Call::Call(const Tensor& tokens, const Arguments& arguments, const Options& options)
     : options_(options),
-      seed_(dense(arguments.seed)), starts_(dense(arguments.starts)),
+      seed_(dense(arguments.seed)),
+      starts_(dense(arguments.starts)),
       attention_(attention_setting(tokens, arguments.masks, starts_, seed_, options)),
       branch_dtype_(options.autocast_dtype.value_or(tokens.scalar_type())),
       stream_dtype_(stream_dtype_for(tokens.scalar_type(), options)) {
   for (int i = 0; i < kParameterCount; ++i) parameters_.at(i) = dense(arguments.parameters.at(i));
   check(tokens);
-  narrow_ = is_narrow(branch_dtype_, row_count(tokens), tokens.size(2), parameter(kUpWeight).size(0));
+  narrow_ =
+      is_narrow(branch_dtype_, row_count(tokens), tokens.size(2), parameter(kUpWeight).size(0));
 }
 
 void Call::check(const Tensor& input) const {

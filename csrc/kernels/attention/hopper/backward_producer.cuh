@@ -117,8 +117,7 @@ class BackwardProducer {
     shared.step[stage] = step;
     if (step.is.groups == 0) return full.arrive();
 
-    const TensorPlace place =
-        place_of(p_.queries, step.batch, step.head, step.first_query);
+    const TensorPlace place = place_of(p_.queries, step.batch, step.head, step.first_query);
     const bool with_out = launch_.terms == nullptr && step.is.first_visit;
     const uint64_t caching =
         launch_.whole_heads && step.is.last_visit ? kEvictFirst : kOrdinaryCaching;

@@ -114,8 +114,7 @@ class Producer {
     TensorPlace place = place_of(launch_.params.queries, item.batch, item.head, item.first_query);
 #pragma unroll 1
     for (int unit = 0; unit < item.units; ++unit, place.row += kGroupRows) {
-      load_tile<Tile>(shared.query[query_.stage][unit], launch_.query,
-                      place, full);
+      load_tile<Tile>(shared.query[query_.stage][unit], launch_.query, place, full);
     }
     query_.advance();
   }

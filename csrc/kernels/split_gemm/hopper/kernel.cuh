@@ -197,7 +197,8 @@ __device__ __forceinline__ void multiply_runs(const SplitLaunch& launch, const E
       if (turns) pass_turn(group);
       await_products(sums, parts[kHighPart], parts[kMiddlePart], parts[kLowPart]);
       shared.right_ring.release(right);
-      totals.for_each([&](int i, int j, float& total) { total += sums.at[i][j] * kUndoSplitScales; });
+      totals.for_each(
+          [&](int i, int j, float& total) { total += sums.at[i][j] * kUndoSplitScales; });
     }
     const LanePlace place{
         launch.shape, work.share, {work.corner.row + warp * kWarpRows, work.corner.column}};
@@ -241,8 +242,10 @@ void launch_with_epilogue(const SplitOperands& p, const Epilogue& epilogue, cuda
   const SplitShape& s = p.shape;
   const int64_t pitch = int64_t{2} * (kTransposed ? s.m : s.k);
   const SplitLaunch launch{
-      p, tile_map<LeftTile<kTransposed>>(
-             {p.left, {pitch, kTransposed ? s.k : s.m, 1, 1}, {pitch, pitch, pitch}}), knob("GEMM")};
+      p,
+      tile_map<LeftTile<kTransposed>>(
+          {p.left, {pitch, kTransposed ? s.k : s.m, 1, 1}, {pitch, pitch, pitch}}),
+      knob("GEMM")};
   const dim3 blocks(std::min(SplitWork::count(s), multiprocessor_count()));
   launch_split_right(p, stream);
   const auto launch_width = [&]<int kColumns>() {

@@ -6,8 +6,8 @@
 namespace tileformer::hopper {
 namespace {
 
-// Calls `visit(four, offset)` for each four of a lane's values that lie inside an [m, n] matrix. With
-// a `pitch` of 0, both rows are the one row of a vector.
+// Calls `visit(four, offset)` for each four of a lane's values that lie inside an [m, n] matrix.
+// With a `pitch` of 0, both rows are the one row of a vector.
 template <class Values, class Visit>
 __device__ __forceinline__ void for_each_four(Values& values, const LanePlace& place, int pitch,
                                               Visit visit) {

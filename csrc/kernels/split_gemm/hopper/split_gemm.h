@@ -15,7 +15,7 @@ namespace tileformer::hopper {
 
 constexpr int kSplitWidthMultiple = 4;
 constexpr int kSplitTileRows = 128;
-constexpr int kSplitDepth = 64;     // the terms of a run, which the tensor cores sum by themselves
+constexpr int kSplitDepth = 64;    // the terms of a run, which the tensor cores sum by themselves
 constexpr int kSplitSumRows = 16;  // that make one row of partial column sums
 
 // The product of left [m, k] and right [k, n], and how it is divided among blocks.

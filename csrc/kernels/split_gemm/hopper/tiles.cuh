@@ -1,4 +1,5 @@
-// The split GEMM's tiles, which thread holds what, and the order of work. This runs on the host too.
+// The split GEMM's tiles, which thread holds what, and the order of work. This runs on the host
+// too.
 //
 // wgmma does not mind which row of the left operand, or which column of the right, stands where. So
 // a lane takes two neighbouring rows, which makes its loads free of bank conflicts either way
@@ -39,8 +40,8 @@ TILEFORMER_HOST_DEVICE int part_row(unsigned column) {
          fragment_column(within / kLaneColumnsTogether, static_cast<int>(within % 4));
 }
 
-// Of every eight terms, a lane holds two in each of its rows. This is where two of those four floats
-// lie: the terms of row `which`, or in a transposed tile the rows of term `which`.
+// Of every eight terms, a lane holds two in each of its rows. This is where two of those four
+// floats lie: the terms of row `which`, or in a transposed tile the rows of term `which`.
 template <bool kTransposed>
 TILEFORMER_HOST_DEVICE int left_pair_offset(int warp, unsigned lane, int eight, int which) {
   const int term = fragment_column(lane, 0);
