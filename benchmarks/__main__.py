@@ -10,8 +10,8 @@ import torch
 from tqdm import tqdm
 
 from . import kernels
-from .contenders import CONTENDERS
-from .layers import layer_job
+from .contenders import PEERS
+from .layers import layer_job, scaling_job
 from .parallel import Job, Row, run_jobs
 from .report import write_report
 from .workloads import load_workloads
@@ -31,12 +31,12 @@ def parse_arguments() -> argparse.Namespace:
             flag, nargs="*", choices=choices, default=default, metavar="NAME", help=names
         )
 
-    modes, peers = ["training", "inference"], list(CONTENDERS[1:])
+    modes, peers = ["training", "inference"], list(PEERS)
     subset("--workloads", [*MAIN, *SWEEP], None)
     subset("--modes", modes, modes)
     subset("--peers", peers, peers)
     parser.add_argument("--sweep", action="store_true", help="race on other models' shapes")
-    parser.add_argument("--no-kernels", action="store_true", help="skip the single kernels")
+    parser.add_argument("--no-kernels", action="store_true", help="run the races on layers alone")
     parser.add_argument("--jobs", type=int, help="races to build at once (default: as many as fit)")
     parser.add_argument("--output", type=Path, default=Path("results"), help="a folder")
     arguments = parser.parse_args()
@@ -50,10 +50,9 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def chosen_jobs(arguments: argparse.Namespace) -> dict[str, Job]:
-    names = ["tileformer", *arguments.peers]
     jobs: dict[str, Job] = {
         f"{workload}, {mode}": functools.partial(
-            layer_job, (MAIN | SWEEP)[workload], mode == "training", names
+            layer_job, (MAIN | SWEEP)[workload], mode == "training", arguments.peers
         )
         for mode in arguments.modes
         for workload in arguments.workloads
@@ -63,6 +62,7 @@ def chosen_jobs(arguments: argparse.Namespace) -> dict[str, Job]:
         jobs["attention"] = functools.partial(kernels.attention_job, shapes)
         if not arguments.sweep:
             jobs["row kernels"] = kernels.row_kernel_job
+            jobs["scaling"] = functools.partial(scaling_job, MAIN["bert-base"])
     return jobs
 
 

@@ -1,6 +1,5 @@
 """One step of a workload, as each contender runs it."""
 
-import functools
 from collections.abc import Callable
 
 import torch
@@ -13,8 +12,21 @@ from .workloads import Inputs, Workload, stock_stack
 
 Step = Callable[[], tuple[Tensor, ...]]  # returns the output, and in training every gradient
 
-CONTENDERS = ("tileformer", "tileformer-graph", "eager", "compile", "expert")
-GRAPHED = ("tileformer-graph", "expert")  # these are timed as one CUDA graph
+# Ours, with the keywords of `convert`. A graph cannot skip padding, which takes a host sync.
+OURS: dict[str, dict[str, bool]] = {
+    "tileformer": {"skip_padding": True},
+    "in a graph": {},
+    "save_memory": {"skip_padding": True, "save_memory": True},
+    "unskipped": {},
+}
+PEERS = ("eager", "compile", "expert")
+GRAPHED = ("in a graph", "expert")  # these are timed as one CUDA graph
+
+
+def ours_for(workload: Workload, *, training: bool) -> list[str]:
+    """Those that differ from each other on this workload."""
+    idle = {"save_memory": not training, "unskipped": workload.lengths is None}
+    return [name for name in OURS if not idle.get(name)]
 
 
 def build_step(name: str, workload: Workload, *, training: bool, compiled: bool = True) -> Step:
@@ -22,16 +34,15 @@ def build_step(name: str, workload: Workload, *, training: bool, compiled: bool 
     inputs = Inputs(workload)
     stack = stock_stack(workload, training=training)
     model: nn.Module = Expert(stack, workload, inputs) if name == "expert" else stack
-    if name.startswith("tileformer"):
-        tileformer.convert(model)
+    if name in OURS:
+        tileformer.convert(model, **OURS[name])
     compiles = compiled and name in ("compile", "expert")
     call = torch.compile(model, dynamic=False) if compiles else model
-    forward = functools.partial(call, inputs.x, **({} if name == "expert" else inputs.masks))
     leaves = [inputs.x, *model.parameters()]
 
     def step() -> tuple[Tensor, ...]:
         with tileformer.strict(), workload.autocast(), torch.set_grad_enabled(training):
-            output = forward()
+            output = call(inputs.x, **({} if name == "expert" else inputs.next_masks()))
         gradients = torch.autograd.grad(output, leaves, inputs.grad_output) if training else ()
         return output.detach(), *gradients
 
@@ -40,7 +51,7 @@ def build_step(name: str, workload: Workload, *, training: bool, compiled: bool 
 
 def weight_gemms(workload: Workload, *, training: bool) -> Callable[[], object]:
     """The floor: the stack's cuBLAS weight GEMMs alone, on real tokens."""
-    dtype = torch.float32 if workload.precision == "fp32" else torch.bfloat16
+    dtype = workload.gemm_dtype
     tokens = int(Inputs(workload).real.sum())
     width, hidden = workload.d_model, workload.dim_feedforward
     products = []

@@ -6,14 +6,16 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .agreement import DisagreementError, distance, require_agreement, tolerance
-from .contenders import GRAPHED, Step, build_step, weight_gemms
+from .contenders import GRAPHED, Step, build_step, ours_for, weight_gemms
 from .parallel import Row
-from .timing import graphed, kernel_seconds, race
+from .timing import graphed, kernel_seconds, peak_bytes, race
 from .workloads import Inputs, Workload
 
 
-def layer_job(workload: Workload, training: bool, names: Sequence[str]) -> Callable[[], list[Row]]:
+def layer_job(workload: Workload, training: bool, peers: Sequence[str]) -> Callable[[], list[Row]]:
     """Without dropout, contenders must match eager. With it, they must stray no further than it."""
+    names = [*ours_for(workload, training=training), *peers]
+    torch.set_float32_matmul_precision("high" if workload.precision == "tf32" else "highest")
     exact = dataclasses.replace(workload, dropout=0.0)
     real_part = Inputs(workload).real_part
     limit = tolerance(
@@ -49,6 +51,8 @@ def layer_job(workload: Workload, training: bool, names: Sequence[str]) -> Calla
             notes.append(str(error))
 
     def measure() -> list[Row]:
+        weighed = [name for name in ("tileformer", "save_memory", "eager") if name in built]
+        peaks = {name: peak_bytes(built[name]) / 2**20 for name in weighed} if training else {}
         steps: dict[str, Callable[[], object]] = {
             name: check(name, graphed(step), noise) if name in GRAPHED else step
             for name, step in built.items()
@@ -63,8 +67,34 @@ def layer_job(workload: Workload, training: bool, names: Sequence[str]) -> Calla
             "mode": "training" if training else "inference",
             "ms_per_layer": ms_a_layer(race(steps)),
             "kernel_ms_per_layer": ms_a_layer(kernel_seconds(steps["tileformer"])),
+            "peak_MiB": peaks,
             "notes": notes,
         }
         return [row]
 
     return measure
+
+
+def scaling_job(workload: Workload) -> Callable[[], list[Row]]:
+    """A training step on a small batch, and on ten times the batch or the length."""
+    small = dataclasses.replace(workload, batch=8)
+    sizes = (
+        small,
+        dataclasses.replace(small, batch=10 * small.batch),
+        dataclasses.replace(small, seq=10 * small.seq),
+    )
+
+    def row(w: Workload) -> Row:
+        step = build_step("tileformer", w, training=True)
+        gradient_bytes = sum(gradient.nbytes for gradient in step()[2:])
+        products = w.batch * w.seq * w.d_model * (2 * w.d_model + w.dim_feedforward + w.seq)
+        return {
+            "scaling": f"{w.batch} x {w.seq}",
+            "figures": {
+                "GFLOP a layer": 12 * products / 1e9,
+                "ms a layer": race({"": graphed(step)})[""] * 1e3 / w.layers,
+                "MiB": (peak_bytes(step) + gradient_bytes) / 2**20,
+            },
+        }
+
+    return lambda: [row(w) for w in sizes]

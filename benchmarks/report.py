@@ -7,7 +7,10 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from .contenders import PEERS
+
 Rows = Sequence[dict[str, Any]]
+_KEYWORDS = ("save_memory", "unskipped")  # contenders that have tables of their own
 
 
 def write_report(results: dict[str, Any], folder: Path) -> str:
@@ -20,12 +23,17 @@ def write_report(results: dict[str, Any], folder: Path) -> str:
     }
     sections = [f"{results['gpu']}, PyTorch {results['torch']}"]
     sections += [_layer_table(mode, rows) for mode, rows in modes.items()]
+    if padded := [row for row in results["layers"] if "unskipped" in row["ms_per_layer"]]:
+        sections.append(_padding_table(padded))
+    if weighed := [row for row in results["layers"] if "eager" in row["peak_MiB"]]:
+        sections.append(_memory_table(weighed))
     sections += [
         f"On {row['workload']}, {row['mode']}: {note}."
         for row in results["layers"]
         for note in row["notes"]
     ]
-    for key, table in (("kernel", _bandwidth_table), ("attention", _attention_table)):
+    by_key = {"kernel": _bandwidth_table, "attention": _attention_table, "scaling": _scaling_table}
+    for key, table in by_key.items():
         if rows := [row for row in results["kernels"] if key in row]:
             sections.append(table(rows))
     tables = "\n\n".join(sections) + "\n"
@@ -42,14 +50,44 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def _layer_table(mode: str, rows: Rows) -> str:
-    names = list(rows[0]["ms_per_layer"])
-    peers = [name for name in ("compile", "expert") if name in names]
+    names = [name for name in rows[0]["ms_per_layer"] if name not in _KEYWORDS]
+    peers = [name for name in PEERS if name in names]
     body = []
     for row in rows:
         times = row["ms_per_layer"]
         ratios = [f"{times[peer] / times['tileformer']:.2f}x" for peer in peers]
         body.append([row["workload"], *(f"{times[name]:.3f}" for name in names), *ratios])
     return _table([f"{mode}, ms a layer", *names, *(f"against {peer}" for peer in peers)], body)
+
+
+def _memory_table(rows: Rows) -> str:
+    body = []
+    for row in rows:
+        peaks, times = row["peak_MiB"], row["ms_per_layer"]
+        shares = [
+            f"{peaks[n]:.0f} ({peaks[n] / peaks['eager']:.2f})" for n in peaks if n != "eager"
+        ]
+        cost = f"{times['save_memory'] / times['tileformer'] - 1:+.1%}"
+        body.append([row["workload"], f"{peaks['eager']:.0f}", *shares, cost])
+    return _table(["peak MiB", "eager", "tileformer", "save_memory", "its time"], body)
+
+
+def _padding_table(rows: Rows) -> str:
+    body = []
+    for row in rows:
+        skipped, unskipped = (row["ms_per_layer"][name] for name in ("tileformer", "unskipped"))
+        figures = f"{skipped:.3f}", f"{unskipped:.3f}", f"{unskipped / skipped:.2f}x"
+        body.append([f"{row['workload']}, {row['mode']}", *figures])
+    return _table(["ms a layer", "skip_padding", "without", "gain"], body)
+
+
+def _scaling_table(rows: Rows) -> str:
+    first = rows[0]["figures"]
+    body = [
+        [row["scaling"], *(f"{x:.4g} ({x / first[k]:.1f}x)" for k, x in row["figures"].items())]
+        for row in rows
+    ]
+    return _table(["batch x length", *first], body)
 
 
 def _bandwidth_table(rows: Rows) -> str:
@@ -74,7 +112,7 @@ def _chart(modes: dict[str, Rows], gpu: str) -> Figure:
     figure = Figure(figsize=(11, 3.6 * len(modes)), layout="constrained")
     for index, (mode, rows) in enumerate(modes.items()):
         axes = figure.add_subplot(len(modes), 1, index + 1)
-        names = [name for name in rows[0]["ms_per_layer"] if name != "GEMMs"]
+        names = [name for name in rows[0]["ms_per_layer"] if name not in ("GEMMs", *_KEYWORDS)]
         for place, name in enumerate(names):
             offset = (place - (len(names) - 1) / 2) / (len(names) + 1)
             shares = [row["ms_per_layer"][name] / row["ms_per_layer"]["tileformer"] for row in rows]

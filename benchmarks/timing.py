@@ -1,4 +1,4 @@
-"""Timing several steps side by side."""
+"""Timing several steps side by side, and weighing one."""
 
 import collections
 import random
@@ -60,6 +60,16 @@ def _seconds_each(step: Callable[[], object], count: int) -> float:
         step()
     torch.cuda.synchronize()
     return (time.perf_counter() - start) / count
+
+
+def peak_bytes(step: Callable[[], tuple[torch.Tensor, ...]]) -> int:
+    """The rise over a training step, from a start that holds the last one's parameter gradients."""
+    gradients = step()[2:]
+    torch.cuda.reset_peak_memory_stats()
+    start = torch.cuda.memory_allocated()
+    del gradients
+    step()
+    return torch.cuda.max_memory_allocated() - start
 
 
 def kernel_seconds(step: Callable[[], object], count: int = 3) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Small cases that reach every kernel, with remainders. test_sanitizer.py runs this file."""
 
+import itertools
 import sys
 
 import torch
@@ -19,11 +20,11 @@ def differentiate(output):
     torch.cuda.synchronize()
 
 
-def attention_cases(kind, sizes):
-    mask = (torch.rand(70, 135) < 0.8).cuda()
+def attention_cases(kind, sizes, dtype=torch.bfloat16, lengths=(70, 135, 135)):
+    mask = (torch.rand(lengths[:2]) < 0.8).cuda()
     with tileformer.use_attention(kind):
         for size in sizes:
-            heads = draw(1, 1, 70, size), draw(1, 1, 135, size), draw(1, 1, 135, size)
+            heads = [draw(1, 1, length, size, dtype=dtype) for length in lengths]
             differentiate(functional.scaled_dot_product_attention(*heads, mask, 0.1))
             differentiate(functional.scaled_dot_product_attention(*heads, is_causal=True))
 
@@ -46,13 +47,22 @@ def row_cases():
         differentiate(functional.transform4d_0213(by_head))
 
 
+def layer_case(tokens, width, hidden, *, autocast=True, padding=None, **options):
+    options = {"activation": "gelu", **options}
+    layer = tileformer.TransformerEncoderLayer(width, 3, hidden, **options).cuda()
+    with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+        differentiate(layer(draw(tokens, 2, width, dtype=torch.float32), None, padding))
+
+
 def layer_cases():
-    for tokens, width, hidden, norm_first in ((19, 21, 37, False), (550, 24, 2056, True)):
-        layer = tileformer.TransformerEncoderLayer(
-            width, 3, hidden, activation="gelu", norm_first=norm_first
-        ).cuda()
-        with torch.autocast("cuda", torch.bfloat16):
-            differentiate(layer(draw(tokens, 2, width, dtype=torch.float32)))
+    layer_case(19, 21, 37)
+    for save_memory in (False, True):
+        layer_case(550, 144, 2056, norm_first=True, save_memory=save_memory)
+    layer_case(330, 132, 1540, autocast=False)
+    padding = (torch.rand(2, 150) < torch.tensor([[0.1], [0.8]])).cuda()
+    for activation, autocast in itertools.product(("relu", "gelu"), (False, True)):
+        options = {"activation": activation, "skip_padding": True}
+        layer_case(150, 24, 200, autocast=autocast, padding=padding, **options)
 
 
 if __name__ == "__main__":
@@ -61,6 +71,8 @@ if __name__ == "__main__":
         if torch.cuda.get_device_capability() == (9, 0):
             attention_cases("hopper", (8, 24, 64, 72, 96, 128))
             hopper_schedule_cases()
+        attention_cases("portable", (7, 16, 24, 64, 100), torch.float32)
+        attention_cases("portable", (8, 12, 32, 50), torch.float32, (35, 50, 50))
         attention_cases("materialised", (24,))
         row_cases()
         layer_cases()

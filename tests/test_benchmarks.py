@@ -24,19 +24,22 @@ def test_one_wrong_tensor_stops_a_race(wrong):
 
 
 def test_the_report_gives_ratios_and_three_files(tmp_path):
-    times = {"tileformer": 2.0, "compile": 3.0, "GEMMs": 1.0}
+    times = {"tileformer": 2.0, "save_memory": 2.1, "unskipped": 3.4, "compile": 3.0, "GEMMs": 1.0}
+    peaks = {"tileformer": 80, "save_memory": 55, "eager": 100}
+    row = {"workload": "tiny", "mode": "training", "ms_per_layer": times, "peak_MiB": peaks}
     results = {
         "gpu": "a GPU",
         "torch": "2.11",
-        "layers": [
-            {"workload": "tiny", "mode": "training", "ms_per_layer": times, "notes": ["a remark"]}
-        ],
+        "layers": [{**row, "notes": ["a remark"]}],
         "kernels": [
             {"kernel": "softmax", "TB_per_s": {"tileformer": 2.7, "PyTorch": 1.0, "copy": 3.0}},
             {"attention": "1, 2, 3, 4", "us": {"tileformer": 10, "cuDNN": 40, "other": 20}},
+            {"scaling": "8 x 5", "figures": {"MiB": 10}},
+            {"scaling": "80 x 5", "figures": {"MiB": 97}},
         ],
     }
     tables = report.write_report(results, tmp_path)
-    assert all(figure in tables for figure in ("1.50x", "90%", "2.00x", "tiny, training: a remark"))
+    for figure in ("1.50x", "90%", "2.00x", "(0.55)", "+5.0%", "1.70x", "(9.7x)", ": a remark"):
+        assert figure in tables
     assert json.loads((tmp_path / "benchmark.json").read_text()) == results
     assert (tmp_path / "benchmark.png").stat().st_size > 0

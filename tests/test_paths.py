@@ -126,7 +126,9 @@ def test_float32_has_one_tiled_kind_which_meets_either_pin(
 ):
     monkeypatch.setattr(_build, "is_hopper", lambda index: is_hopper)
     with tileformer.strict(), tileformer.use_attention(kind):
-        assert _paths.choose(torch.ones(1), attention=AttentionCall(128, ())).attention == "portable"
+        assert (
+            _paths.choose(torch.ones(1), attention=AttentionCall(128, ())).attention == "portable"
+        )
 
 
 def test_use_attention_names_the_kinds():

@@ -13,6 +13,7 @@ import tileformer
 
 from . import replay
 from .accuracy import assert_accurate, differentiate, stock_training_path
+from .profiling import kernels_of
 
 # name: (parameters' and input's dtype, autocast's dtype)
 PRECISIONS = {
@@ -72,10 +73,9 @@ def run_module(module, *inputs, autocast=None, cast=None, **arguments):
 
 
 def kernel_names(layer, x, autocast):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with kernels_of() as names:
         run_module(layer, x, autocast=autocast)
-        torch.cuda.synchronize()
-    return [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    return names
 
 
 def check_module(stock, *inputs, autocast=None, ours=None, stock_arguments=None, **arguments):
