@@ -67,14 +67,17 @@ class RealTokens(nn.Module):
 
 def check(stock, x, autocast=None, stock_arguments=None, ours=None, **arguments):
     ours = RealTokens(ours or skipping(stock), zeroes=False)
-    check_module(
-        RealTokens(stock, zeroes=True),
-        x,
-        ours=ours,
-        autocast=autocast,
-        stock_arguments=stock_arguments,
-        **arguments,
-    )
+    stock = RealTokens(stock, zeroes=True)
+    if x.is_cuda:
+        check_module(
+            stock, x, ours=ours, autocast=autocast, stock_arguments=stock_arguments, **arguments
+        )
+    else:  # both sides are PyTorch's operators, so only the maths can differ
+        results = (
+            run_module(copy.deepcopy(m).double(), x, cast=torch.float64, **arguments)
+            for m in (ours, stock)
+        )
+        torch.testing.assert_close(*results, atol=1e-10, rtol=0)
 
 
 def tokens(device, dtype=torch.float32, batch_first=True, width=64):
