@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from . import kernels
 from .contenders import PEERS
+from .errors import error_job
 from .layers import layer_job, scaling_job
 from .parallel import Job, Row, run_jobs
 from .report import write_report
@@ -62,6 +63,7 @@ def chosen_jobs(arguments: argparse.Namespace) -> dict[str, Job]:
         jobs["attention"] = functools.partial(kernels.attention_job, shapes)
         if not arguments.sweep:
             jobs["row kernels"] = kernels.row_kernel_job
+            jobs["float32 errors"] = error_job
             jobs["scaling"] = functools.partial(scaling_job, MAIN["bert-base"])
     return jobs
 

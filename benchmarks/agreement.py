@@ -13,7 +13,7 @@ class DisagreementError(RuntimeError):
 def distance(results: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
     """The largest relative error in the norm; NaN if there is any."""
     errors = [
-        (result.float() - expected.float()).norm() / expected.float().norm()
+        (result.double() - expected).norm() / expected.double().norm()
         for result, expected in zip(results, reference, strict=True)
     ]
     return torch.stack(errors).max().item()

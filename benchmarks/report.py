@@ -32,7 +32,12 @@ def write_report(results: dict[str, Any], folder: Path) -> str:
         for row in results["layers"]
         for note in row["notes"]
     ]
-    by_key = {"kernel": _bandwidth_table, "attention": _attention_table, "scaling": _scaling_table}
+    by_key = {
+        "kernel": _bandwidth_table,
+        "attention": _attention_table,
+        "scaling": _scaling_table,
+        "errors": _error_table,
+    }
     for key, table in by_key.items():
         if rows := [row for row in results["kernels"] if key in row]:
             sections.append(table(rows))
@@ -88,6 +93,11 @@ def _scaling_table(rows: Rows) -> str:
         for row in rows
     ]
     return _table(["batch x length", *first], body)
+
+
+def _error_table(rows: Rows) -> str:
+    body = [[row["errors"], *(f"{e:.1e}" for e in row["relative"].values())] for row in rows]
+    return _table(["float32, relative error", *rows[0]["relative"]], body)
 
 
 def _bandwidth_table(rows: Rows) -> str:

@@ -34,12 +34,23 @@ def test_the_report_gives_ratios_and_three_files(tmp_path):
         "kernels": [
             {"kernel": "softmax", "TB_per_s": {"tileformer": 2.7, "PyTorch": 1.0, "copy": 3.0}},
             {"attention": "1, 2, 3, 4", "us": {"tileformer": 10, "cuDNN": 40, "other": 20}},
+            {"errors": "linear", "relative": {"tileformer": 1.2e-7, "stock": 4e-7}},
             {"scaling": "8 x 5", "figures": {"MiB": 10}},
             {"scaling": "80 x 5", "figures": {"MiB": 97}},
         ],
     }
     tables = report.write_report(results, tmp_path)
-    for figure in ("1.50x", "90%", "2.00x", "(0.55)", "+5.0%", "1.70x", "(9.7x)", ": a remark"):
+    for figure in (
+        "1.2e-07",
+        "1.50x",
+        "90%",
+        "2.00x",
+        "(0.55)",
+        "+5.0%",
+        "1.70x",
+        "(9.7x)",
+        ": a remark",
+    ):
         assert figure in tables
     assert json.loads((tmp_path / "benchmark.json").read_text()) == results
     assert (tmp_path / "benchmark.png").stat().st_size > 0

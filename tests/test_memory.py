@@ -60,6 +60,16 @@ def test_the_same_results_from_a_tenth_less(activation, dropout, sizes, precisio
     assert held_bytes(lean, x, autocast) <= 0.9 * held_bytes(plain, x, autocast)
 
 
+@pytest.mark.parametrize(("build", "expected"), [(converted, 27_776), (saving, 20_096)])
+def test_the_manuals_bytes_a_token(build, expected):
+    layer = build(stock_layer("cuda", torch.float32, 768, 12, 3072, dropout=0.1))
+    small, large = (
+        held_bytes(layer, torch.randn(batch, 512, 768, device="cuda"), torch.bfloat16)
+        for batch in (4, 5)
+    )
+    assert large - small == 512 * expected
+
+
 @each_order
 @each_kind
 @pytest.mark.parametrize("width", [64, 192])
