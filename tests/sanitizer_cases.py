@@ -58,7 +58,7 @@ def layer_cases():
     layer_case(19, 21, 37)
     for save_memory in (False, True):
         layer_case(550, 144, 2056, norm_first=True, save_memory=save_memory)
-    layer_case(330, 132, 1540, autocast=False)
+    layer_case(550, 384, 516, autocast=False)
     padding = (torch.rand(2, 150) < torch.tensor([[0.1], [0.8]])).cuda()
     for activation, autocast in itertools.product(("relu", "gelu"), (False, True)):
         options = {"activation": activation, "skip_padding": True}

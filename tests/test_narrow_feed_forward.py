@@ -253,7 +253,8 @@ def test_inf_and_nan_show_where_they_do_in_stock(where, value, activation, chang
     results = run_module(converted(layer), x)
     with stock_training_path():
         expected = run_module(layer, x)
-    assert not all(tensor.isfinite().all() for tensor in expected.values())
+    shut = (where, value, activation) == ("linear1.bias", -math.inf, "relu")
+    assert all(tensor.isfinite().all() for tensor in expected.values()) == shut
     for name in ("output 0", "input 0", "norm2.bias", *BLOCK):
         assert torch.equal(results[name].isfinite(), expected[name].isfinite()), name
         assert torch.equal(results[name].isnan(), expected[name].isnan()), name

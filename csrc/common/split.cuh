@@ -16,14 +16,25 @@ constexpr float kSplitScale = 0x1p16f;
 constexpr float kUndoSplitScales = 1.f / (kSplitScale * kSplitScale);  // of a product
 
 // Each word has a part of `first` in its low half, and that part of `second` in its high half.
+//
+// Tensor cores truncate, which shrinks a sum by about 2^-24, and along a chain of products that
+// adds up. So one operand of each is kNudged: raised by as much, unless it is a bfloat16. Products
+// of small integers then stay exact.
+template <bool kNudged>
 __device__ __forceinline__ void split_pair(float first, float second,
                                            uint32_t (&words)[kSplitParts]) {
-  first *= kSplitScale, second *= kSplitScale;
+  float rest[2] = {first * kSplitScale, second * kSplitScale};
+  float nudge[2] = {};
 #pragma unroll
-  for (uint32_t& word : words) {
-    word = pack_pair<__nv_bfloat16>(first, second);
-    first -= unpack_pair<__nv_bfloat16>(word, false);
-    second -= unpack_pair<__nv_bfloat16>(word, true);
+  for (int part = 0; part < kSplitParts; ++part) {
+    words[part] = pack_pair<__nv_bfloat16>(rest[0], rest[1]);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float taken = unpack_pair<__nv_bfloat16>(words[part], i == 1);
+      rest[i] -= taken;
+      if (kNudged && part == kHighPart) nudge[i] = rest[i] == 0.f ? 0.f : taken;
+      if (kNudged && part == kMiddlePart) rest[i] = fmaf(nudge[i], 0x1p-24f, rest[i]);
+    }
   }
 }
 

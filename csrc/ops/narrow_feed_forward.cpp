@@ -1,9 +1,9 @@
 #include "ops/narrow_feed_forward.h"
 
-#include <ATen/Context.h>
 #include <ATen/cuda/CUDAContextLight.h>
 
 #include "kernels/feed_forward/feed_forward.h"
+#include "ops/gemm.h"
 
 namespace tileformer {
 namespace {
@@ -12,17 +12,7 @@ namespace ff = feed_forward;
 
 constexpr int64_t kLargestExtent = int64_t{1} << 30;
 
-int knob(const std::string& name, int otherwise) {                   // KNOB
-  const char* value = getenv(name.c_str());                          // KNOB
-  return value != nullptr && *value != 0 ? atoi(value) : otherwise;  // KNOB
-}  // KNOB
-
 const cudaDeviceProp& gpu() { return *at::cuda::getCurrentDeviceProperties(); }
-
-bool tf32_is_allowed() {
-  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-         at::Float32Precision::TF32;
-}
 
 ff::Target target_for(const Tensor& tensor, bool add = false) {
   return tensor.defined() ? ff::Target{address(tensor), dtype_of(tensor), add} : ff::Target{};
@@ -43,7 +33,7 @@ class Passes {
                   .dropout = block.step.dropout,
                   .gates = static_cast<uint32_t*>(address(block.gates)),
                   .grad_branch = address(grad_branch),
-                  .allow_tf32 = tf32_is_allowed()} {}
+                  .allow_tf32 = tf32_allowed()} {}
 
   void run_by_token(ff::Pass pass, const ff::Target& target) {
     const ff::Shape& shape = operands_.shape;
@@ -69,19 +59,6 @@ class Passes {
 
  private:
   ff::Plan plan_for(ff::Pass pass) const {
-    ff::Plan plan =
-        ff::make_plan(pass, operands_.activation == Activation::kRelu, operands_.shape,  // KNOB
-                      gpu().multiProcessorCount);                                        // KNOB
-    plan.groups =
-        std::min(knob("FF_GROUPS", plan.groups),
-                 ff::most_groups(pass, operands_.activation == Activation::kRelu));  // KNOB
-    plan.shares = std::min(knob("FF_SHARES", plan.shares), plan.steps);              // KNOB
-    if (knob("FF_PRINT", 0))
-      printf("[g%d s%d %.0f]", plan.groups, plan.shares,
-             ff::estimated_time(plan, pass, operands_.activation == Activation::kRelu,
-                                operands_.shape, 132)),
-          fflush(stdout);  // KNOB
-    return plan;           // KNOB
     return ff::make_plan(pass, operands_.activation == Activation::kRelu, operands_.shape,
                          gpu().multiProcessorCount);
   }
@@ -98,7 +75,6 @@ class Passes {
   }
 
   static void launch(ff::Pass pass, const ff::PassParams& params) {
-    const_cast<ff::PassParams&>(params).turns = knob("FF_TURNS", 1);  // KNOB
     const bool split = params.operands.shape.dtype == DType::kFloat32;
     (split ? ff::launch_float32_pass : ff::launch_half_pass)(pass, params, current_stream());
   }
@@ -111,7 +87,6 @@ class Passes {
 }  // namespace
 
 bool is_narrow(ScalarType dtype, int64_t tokens, int64_t width, int64_t hidden) {
-  if (!knob("FF_FUSE", 1)) return false;  // KNOB
   return gpu().major == 9 && width % 2 == 0 && width <= ff::widest(kernel_dtype(dtype)) &&
          std::min({tokens, width, hidden}) > 0 && std::max(tokens, hidden) <= kLargestExtent;
 }

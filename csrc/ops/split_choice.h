@@ -11,11 +11,11 @@ namespace tileformer {
 
 inline double split_gemm_time(const hopper::SplitShape& s, int multiprocessors) {
   const int64_t blocks = int64_t{s.row_tiles()} * s.column_tiles() * s.shares;
-  const double run = s.tile_columns == 64 ? 1.15 : 2.0;
-  const double block = ceil_div(s.runs(), s.shares) * run + 0.7;
-  const double splitting = 2 + 10.0 * s.n * s.k / 3e6;
-  const double adding = s.shares == 1 ? 0 : 3 + 4.0 * (s.shares + 1) * s.m * s.n / 3e6;
-  return 4 + splitting + static_cast<double>(ceil_div(blocks, multiprocessors)) * block + adding;
+  const double run = s.tile_columns == 64 ? 1.15 : 1.85;
+  const double block = ceil_div(s.runs(), s.shares) * run + 1.8;
+  const double splitting = 1 + 10.0 * s.n * s.k / 3e6;
+  const double adding = s.shares == 1 ? 0 : 1.5 + (s.shares + 1.0) * s.m * s.n / 1e6;
+  return 3 + splitting + static_cast<double>(ceil_div(blocks, multiprocessors)) * block + adding;
 }
 
 inline double cublas_float32_time(int m, int n, int k) { return 6 + 2.0 * m * n * k / 42e6; }

@@ -2,7 +2,6 @@
 
 #include <ATen/cuda/CUDAContextLight.h>
 
-#include "common/knob.h"
 #include "ops/split_choice.h"
 
 namespace tileformer {
@@ -26,12 +25,8 @@ std::optional<SplitGemm> SplitGemm::plan(const Matrix& left, const Matrix& right
   if (gpu.major != 9 || right.columns % hopper::kSplitWidthMultiple != 0 || tf32_allowed()) {
     return {};
   }
-  auto shape = fastest_split(static_cast<int>(left.rows), static_cast<int>(right.columns),
-                             static_cast<int>(left.columns), gpu.multiProcessorCount);
-  if (knob("COLS"))
-    shape = hopper::SplitShape{(int)left.rows, (int)right.columns, (int)left.columns, knob("COLS"),
-                               knob("SHARES")};  // KNOB
-  if (knob("NOSPLIT")) return {};                // KNOB
+  const auto shape = fastest_split(static_cast<int>(left.rows), static_cast<int>(right.columns),
+                                   static_cast<int>(left.columns), gpu.multiProcessorCount);
   if (!shape) return {};
   return SplitGemm({*shape, static_cast<const float*>(left.data),
                     static_cast<const float*>(right.data), right.layout.transposed});

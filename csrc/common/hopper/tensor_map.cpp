@@ -1,5 +1,7 @@
 #include "common/hopper/tensor_map.h"
 
+#include <array>
+
 #include "common/launch.h"
 
 namespace tileformer::hopper {
@@ -23,23 +25,26 @@ CUtensorMapSwizzle swizzle_for(int panel_columns) {
 
 }  // namespace
 
-CUtensorMap tensor_map(const StridedTensor& tensor, int box_rows, int panel_columns) {
+CUtensorMap tensor_map(const void* data, int64_t columns, std::initializer_list<TensorAxis> axes,
+                       int box_rows, int panel_columns) {
+  constexpr int kMostAxes = 5;
   static const auto encode = find_encoder();
-  std::array<cuuint64_t, 4> sizes{};
-  std::array<cuuint64_t, 3> byte_strides{};
-  for (size_t axis = 0; axis < sizes.size(); ++axis) {
-    sizes[axis] = tensor.sizes[axis];
-    if (axis > 0) byte_strides[axis - 1] = tensor.strides[axis - 1] * sizeof(uint16_t);
+  std::array<cuuint64_t, kMostAxes> sizes{static_cast<cuuint64_t>(columns)};
+  std::array<cuuint64_t, kMostAxes - 1> byte_strides{};
+  size_t rank = 1;
+  for (const TensorAxis& axis : axes) {
+    byte_strides.at(rank - 1) = axis.stride * sizeof(uint16_t);
+    sizes.at(rank++) = axis.size;
   }
-  const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(panel_columns),
-                                      static_cast<cuuint32_t>(box_rows), 1, 1};
-  const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
+  const std::array<cuuint32_t, kMostAxes> box{static_cast<cuuint32_t>(panel_columns),
+                                              static_cast<cuuint32_t>(box_rows), 1, 1, 1};
+  const std::array<cuuint32_t, kMostAxes> steps{1, 1, 1, 1, 1};
   CUtensorMap map{};
   const auto fill = [&] {
-    return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(),
-                  const_cast<void*>(tensor.data), sizes.data(), byte_strides.data(), box.data(),
-                  steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(panel_columns),
-                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(data), sizes.data(),
+                  byte_strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                  swizzle_for(panel_columns), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = fill();
   if (status ==

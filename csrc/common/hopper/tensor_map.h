@@ -3,20 +3,19 @@
 
 #include <cuda.h>
 
-#include <array>
 #include <cstdint>
+#include <initializer_list>
 
 namespace tileformer::hopper {
 
-// Axes run from the innermost: columns, rows, and two more. The data and every stride are
-// multiples of 16 bytes, and no size is 0.
-struct StridedTensor {
-  const void* data;
-  std::array<int64_t, 4> sizes;
-  std::array<int64_t, 3> strides;  // in elements, from the rows' on
+struct TensorAxis {
+  int64_t size;    // not 0
+  int64_t stride;  // in elements, and a multiple of 16 bytes
 };
 
-// For copies of one panel of a SharedTile. What lies outside the tensor arrives as zeros.
-CUtensorMap tensor_map(const StridedTensor& tensor, int box_rows, int panel_columns);
+// For copies of one panel of a SharedTile, from 16-byte aligned data. The axes are the rows', and
+// up to three more. What lies outside the tensor arrives as zeros.
+CUtensorMap tensor_map(const void* data, int64_t columns, std::initializer_list<TensorAxis> axes,
+                       int box_rows, int panel_columns);
 
 }  // namespace tileformer::hopper

@@ -15,36 +15,28 @@ constexpr auto kEvictFirst = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVI
 template <class Tile>
 constexpr int kTileBytes = Tile::kSize * sizeof(uint16_t);
 
+// Of a contiguous matrix.
 template <class Tile>
-CUtensorMap tile_map(const StridedTensor& tensor) {
-  return tensor_map(tensor, Tile::kRows, Tile::kPanel);
+CUtensorMap matrix_map(const void* data, int64_t rows, int64_t columns) {
+  return tensor_map(data, columns, {{rows, columns}}, Tile::kRows, Tile::kPanel);
 }
 
-// Coordinates on a StridedTensor's axes.
-struct TensorPlace {
-  int column = 0;
-  int row = 0;
-  int third = 0;
-  int fourth = 0;
-};
-
 template <class Tile, class T>
-__device__ __forceinline__ void load_tile(T* tile, const CUtensorMap& map, TensorPlace at,
-                                          Barrier& landed, uint64_t caching = kOrdinaryCaching) {
+__device__ __forceinline__ void load_tile(T* tile, const CUtensorMap& map, TileCoordinate at,
+                                          Barrier& landed) {
 #pragma unroll
   for (int column = 0; column < Tile::kColumns; column += Tile::kPanel) {
-    cute::SM90_TMA_LOAD_4D::copy(&map, landed.word(), caching, tile + column * Tile::kRows,
-                                 at.column + column, at.row, at.third, at.fourth);
+    cute::SM90_TMA_LOAD_2D::copy(&map, landed.word(), kOrdinaryCaching, tile + column * Tile::kRows,
+                                 at.column + column, at.row);
   }
 }
 
 // One box, to the same place in every block of the cluster, and counted on each block's barrier.
 template <int kClusterSize>
-__device__ __forceinline__ void broadcast_box(void* box, const CUtensorMap& map, TensorPlace at,
+__device__ __forceinline__ void broadcast_box(void* box, const CUtensorMap& map, TileCoordinate at,
                                               Barrier& landed) {
-  cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, landed.word(), (1 << kClusterSize) - 1,
-                                         kOrdinaryCaching, box, at.column, at.row, at.third,
-                                         at.fourth);
+  cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, landed.word(), (1 << kClusterSize) - 1,
+                                         kOrdinaryCaching, box, at.column, at.row);
 }
 
 template <class Object>

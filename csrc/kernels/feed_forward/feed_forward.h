@@ -48,7 +48,6 @@ struct PassParams {
   Target rows;                   // [shares, rows, width], in float32 or the operands' type
   float* down_weight = nullptr;  // [shares, hidden, width]; `rows` then has the up weight's
   float* up_bias = nullptr;      // [shares, hidden]
-  bool turns = true;
 };
 
 void launch_float32_pass(Pass pass, const PassParams& params, cudaStream_t stream);

@@ -1,5 +1,5 @@
 // A block takes 32 columns of one job. Its warps stride over the rows, and then the first warp adds
-// their sums pairwise, which keeps the rounding error of a long sum small.
+// their sums. Both are in float64, so that a long sum gains no rounding error here.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
@@ -22,30 +22,25 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   if (first_column >= job.width) return;
   const int64_t column = first_column + threadIdx.x;
 
-  float sum = 0.f;
+  double sum = 0;
   if (column < job.width) {
 #pragma unroll 8
     for (int64_t row = threadIdx.y; row < job.rows; row += kWarps) {
       sum += job.partials[row * job.width + column];
     }
   }
-  __shared__ float by_warp[kWarps][kWarpSize];
+  __shared__ double by_warp[kWarps][kWarpSize];
   by_warp[threadIdx.y][threadIdx.x] = sum;
   __syncthreads();
   if (threadIdx.y > 0 || column >= job.width) return;
 
-  float sums[kWarps];
 #pragma unroll
-  for (int i = 0; i < kWarps; ++i) sums[i] = by_warp[i][threadIdx.x];
-#pragma unroll
-  for (int half = kWarps / 2; half > 0; half /= 2) {
-#pragma unroll
-    for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
-  }
+  for (int i = 1; i < kWarps; ++i) sum += by_warp[i][threadIdx.x];
+  const auto total = static_cast<float>(sum);
   switch (job.dtype) {
-    case DType::kFloat32: static_cast<float*>(job.sums)[column] = sums[0]; break;
-    case DType::kBFloat16: static_cast<__nv_bfloat16*>(job.sums)[column] = sums[0]; break;
-    case DType::kFloat16: static_cast<__half*>(job.sums)[column] = sums[0]; break;
+    case DType::kFloat32: static_cast<float*>(job.sums)[column] = total; break;
+    case DType::kBFloat16: static_cast<__nv_bfloat16*>(job.sums)[column] = total; break;
+    case DType::kFloat16: static_cast<__half*>(job.sums)[column] = total; break;
   }
 }
 

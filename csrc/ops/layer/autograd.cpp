@@ -55,7 +55,7 @@ void save(AutogradContext& context, const Arguments& arguments, SavedTensors sav
     variables.push_back(apart ? Tensor() : std::move(tensor));
   }
   context.save_for_backward(std::move(variables));
-  context.saved_data[kOwnKey] = std::move(own);
+  context.saved_data[kOwnKey] = own;
 }
 
 SavedTensors take_saved(AutogradContext& context, variable_list& variables) {

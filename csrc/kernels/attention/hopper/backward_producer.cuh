@@ -117,7 +117,7 @@ class BackwardProducer {
     shared.step[stage] = step;
     if (step.is.groups == 0) return full.arrive();
 
-    const TensorPlace place = place_of(p_.queries, step.batch, step.head, step.first_query);
+    const HeadPlace place = place_of(p_.queries, step.batch, step.head, step.first_query);
     const bool with_out = launch_.terms == nullptr && step.is.first_visit;
     const uint64_t caching =
         launch_.whole_heads && step.is.last_visit ? kEvictFirst : kOrdinaryCaching;
@@ -139,7 +139,7 @@ class BackwardProducer {
     Shared& shared = shared_storage<Shared>();
     const int key_head = step.head / p_.heads_per_key_head;
     const Sequence keys(p_.keys, step.batch);
-    const TensorPlace place = place_of(p_.keys, step.batch, key_head, step.first_key);
+    const HeadPlace place = place_of(p_.keys, step.batch, key_head, step.first_key);
     const auto own = [&](const HeadTensor& tensor) {
       return keys.matrix<T>(tensor, key_head, 0).from(step.first_key).data;
     };

@@ -111,7 +111,7 @@ class Producer {
     item_.advance();
     Barrier& full = shared.queries.full(query_);
     full.arrive_expecting(item.units * kTileBytes<Tile>);
-    TensorPlace place = place_of(launch_.params.queries, item.batch, item.head, item.first_query);
+    HeadPlace place = place_of(launch_.params.queries, item.batch, item.head, item.first_query);
 #pragma unroll 1
     for (int unit = 0; unit < item.units; ++unit, place.row += kGroupRows) {
       load_tile<Tile>(shared.query[query_.stage][unit], launch_.query, place, full);
@@ -139,7 +139,7 @@ class Producer {
     using Tile = typename Traits::KeyTile;
     Shared& shared = shared_storage<Shared>();
     const AttentionParams& p = launch_.params;
-    const TensorPlace place =
+    const HeadPlace place =
         place_of(p.keys, item.batch, item.head / p.heads_per_key_head, step.first_key);
     shared.keys.await_empty(key_);
     shared.steps[key_.stage] = step;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/dispatch.cuh"
-#include "common/hopper/tma.cuh"
+#include "kernels/attention/hopper/head_map.cuh"
 #include "kernels/attention/hopper/hopper.h"
 #include "kernels/attention/hopper/traits.cuh"
 #include "kernels/attention/hopper/work_order.h"
@@ -40,30 +40,6 @@ inline WorkOrder order_work(const AttentionParams& p, int64_t heads, int tiles, 
   int* counter = needs_counter(p, heads * tiles) ? static_cast<int*>(scratch) : nullptr;
   if (counter) check_cuda(cudaMemsetAsync(counter, 0, sizeof(int), stream), "cudaMemsetAsync");
   return WorkOrder::of(heads, tiles, multiprocessor_count(), counter, bytes_a_head);
-}
-
-// [size, length, heads, batch], innermost first. For packed tokens the last axis instead slides a
-// window of the longest length over the rows, so that it can end where a sequence does. Rows past
-// the end then arrive as zeros, and not as the next sequence's, which could hold NaN.
-template <class Tile>
-CUtensorMap head_map(const AttentionParams& p, const HeadTensor& tensor, const SequenceAxis& axis,
-                     int heads, int size) {
-  StridedTensor view{tensor.data,
-                     {size, axis.length, heads, p.batch},
-                     {tensor.row_stride, tensor.head_stride, tensor.batch_stride}};
-  if (axis.starts) {
-    view.data = static_cast<const uint16_t*>(tensor.data) - axis.length * tensor.row_stride;
-    view.sizes[3] = axis.packed_rows + 1;
-    view.strides[2] = tensor.row_stride;
-  }
-  return tile_map<Tile>(view);
-}
-
-__device__ __forceinline__ TensorPlace place_of(const SequenceAxis& axis, int batch, int head,
-                                                int position) {
-  if (axis.starts == nullptr) return {0, position, head, batch};
-  const int end = axis.starts[batch + 1];
-  return {0, axis.length - (end - axis.starts[batch]) + position, head, end};
 }
 
 }  // namespace tileformer::hopper

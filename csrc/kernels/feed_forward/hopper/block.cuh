@@ -75,20 +75,22 @@ struct Sources {
   Source input, grad, up, down;
 };
 
+// Every product has one operand from a stage, so those are the ones nudged: see split_pair.
 template <class K>
 __device__ __forceinline__ void load_tiles(typename K::Tokens& tiles, const Sources& from, int tile,
                                            hopper::Barrier& landed) {
   const TileCoordinate corner{tile * kTileSize, 0};
   if (K::kPass != Pass::kInputGradient || !K::kGated)
-    tiles.input().load(from.input, corner, landed);
-  if (K::kPass != Pass::kForward) tiles.grad().load(from.grad, corner, landed);
+    tiles.input().template load<K::kHoldsWeights>(from.input, corner, landed);
+  if (K::kPass != Pass::kForward)
+    tiles.grad().template load<K::kHoldsWeights>(from.grad, corner, landed);
 }
 
 template <class K>
 __device__ __forceinline__ void load_tiles(typename K::Weights& tiles, const Sources& from,
                                            int tile, hopper::Barrier& landed) {
-  tiles.up.load(from.up, {tile * kTileSize, 0}, landed);
-  tiles.down.load(from.down, {0, tile * kTileSize}, landed);
+  tiles.up.template load<!K::kHoldsWeights>(from.up, {tile * kTileSize, 0}, landed);
+  tiles.down.template load<!K::kHoldsWeights>(from.down, {0, tile * kTileSize}, landed);
 }
 
 // An element of the bias, in its memory form so that nothing waits for it before `value`.
@@ -178,9 +180,7 @@ class Group {
 
   __device__ __forceinline__ Group(const PassParams& p, const Sources& sources,
                                    const BlockWork& work, int warp)
-      : work_(work),
-        warp_(warp),
-        issuer_(p.turns ? index() : 0, p.turns ? work.groups : 1, !p.operands.allow_tf32) {
+      : work_(work), warp_(warp), exact_(!p.operands.allow_tf32) {
     hopper::Barrier& landed = shared().held_landed[index()];
     load_tiles<K>(held(), sources, work.first_tile + index(), landed);
     landed.arrive();
@@ -197,14 +197,12 @@ class Group {
   template <class Body>
   __device__ __forceinline__ void for_each_stage(Body body) const {
     typename K::Ring::Position at;
-    issuer_.open();
 #pragma unroll 1
     for (int step = work_.first_step; step < work_.end_step; ++step) {
       shared().ring.await_full(at);
       body(shared().stages[at.stage], step);
       shared().ring.release(at);
     }
-    issuer_.close();
   }
 
   __device__ __forceinline__ auto bits(const typename K::Stage& stage) const {
@@ -216,7 +214,7 @@ class Group {
   // Starts result = a @ b, summed over the width.
   template <Summed kSummedOfA, Summed kSummedOfB, class A, class B>
   __device__ __forceinline__ void widen(HiddenTile& result, const A& a, const B& b) const {
-    start_widening<K::kWidth, kSummedOfA, kSummedOfB>(result, a, b, issuer_);
+    start_widening<K::kWidth, kSummedOfA, kSummedOfB>(result, a, b, exact_);
   }
 
   // total += tile @ b. For 16-bit types it is only started.
@@ -225,12 +223,12 @@ class Group {
     RegisterParts<T> a(tile);
     if constexpr (kSplit<T>) {
       Total run(Unwritten{});
-      start_narrowing<kSummedOfB>(run, a, b, issuer_);
+      start_narrowing<kSummedOfB>(run, a, b, exact_);
       hopper::await_products(run);
       total.for_each([&](int i, int j, float& sum) { sum = plus_product<T>(sum, run.at[i][j]); });
     } else {
       hopper::pin(total);
-      start_narrowing<kSummedOfB>(total, a, b, issuer_);
+      start_narrowing<kSummedOfB>(total, a, b, exact_);
     }
   }
 
@@ -241,7 +239,7 @@ class Group {
 
   BlockWork work_;
   int warp_;  // among those that multiply
-  Issuer issuer_;
+  bool exact_;
 };
 
 }  // namespace tileformer::feed_forward

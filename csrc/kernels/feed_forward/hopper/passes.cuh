@@ -219,10 +219,8 @@ template <class T>
 void launch_pass(Pass pass, const PassParams& p, cudaStream_t stream) {
   constexpr int kWidest = widest(kSplit<T> ? DType::kFloat32 : DType::kBFloat16);
   switch (built_width(p.operands.shape.dtype, p.operands.shape.width)) {
-#ifndef ONLY_WIDEST
     case kWidest / 4: return launch_at_width<T, kWidest / 4>(pass, p, stream);
     case kWidest / 2: return launch_at_width<T, kWidest / 2>(pass, p, stream);
-#endif
     default: return launch_at_width<T, kWidest>(pass, p, stream);
   }
 }

@@ -20,7 +20,7 @@ struct RegisterParts {
     if constexpr (kSplit<T>) {
       parts[0].for_each_word([&](int i, int pair, uint32_t&) {
         uint32_t words[kSplitParts];
-        split_pair(tile.at[i][2 * pair], tile.at[i][2 * pair + 1], words);
+        split_pair<false>(tile.at[i][2 * pair], tile.at[i][2 * pair + 1], words);
 #pragma unroll
         for (int part = 0; part < kSplitParts; ++part) parts[part].word(i, pair) = words[part];
       });
@@ -32,78 +32,40 @@ struct RegisterParts {
   }
 };
 
-// How a warpgroup starts its products. The groups of a block take turns, so that one's arithmetic
-// falls beside another's products.
-class Issuer {
- public:
-  // `exact` false leaves out the three smallest products of parts, which keeps 16 bits.
-  __device__ __forceinline__ Issuer(int group, int groups, bool exact)
-      : own_(kFirstBarrier + group),
-        next_(kFirstBarrier + (group + 1 == groups ? 0 : group + 1)),
-        exact_(exact) {}
-
-  // Around all of a group's products.
-  __device__ __forceinline__ void open() const {
-    if (next_ == kFirstBarrier) end_turn();
+// Calls `multiply(part of a, part of b, whether it is the first)` for each product of parts, as one
+// batch. `exact` false leaves out the three smallest, which keeps 16 bits.
+template <class T, class Multiply>
+__device__ __forceinline__ void start_products(bool exact, Multiply multiply) {
+  const auto batch = [](auto issue) {
+    cute::warpgroup_arrive();
+    issue();
+    cute::warpgroup_commit_batch();
+  };
+  const auto largest_three = [&](bool first) {
+    multiply(kHighPart, kMiddlePart, first);
+    multiply(kMiddlePart, kHighPart, false);
+    multiply(kHighPart, kHighPart, false);
+  };
+  if constexpr (!kSplit<T>) {
+    batch([&] { multiply(0, 0, true); });
+  } else if (exact) {
+    batch([&] {
+      multiply(kHighPart, kLowPart, true);
+      multiply(kLowPart, kHighPart, false);
+      multiply(kMiddlePart, kMiddlePart, false);
+      largest_three(false);
+    });
+  } else {
+    batch([&] { largest_three(true); });
   }
-  __device__ __forceinline__ void close() const {
-    if (own_ == kFirstBarrier) begin_turn();
-  }
-
-  // Calls `multiply(part of a, part of b, whether it is the first)` for each product of parts.
-  template <class T, class Multiply>
-  __device__ __forceinline__ void start(Multiply multiply) const {
-    const auto in_turn = [&](auto issue) {
-      begin_turn();
-      cute::warpgroup_arrive();
-      issue();
-      cute::warpgroup_commit_batch();
-      end_turn();
-    };
-    const auto largest_three = [&](bool first) {
-      multiply(kHighPart, kMiddlePart, first);
-      multiply(kMiddlePart, kHighPart, false);
-      multiply(kHighPart, kHighPart, false);
-    };
-    if constexpr (!kSplit<T>) {
-      in_turn([&] { multiply(0, 0, true); });
-    } else if (exact_) {
-      in_turn([&] {
-        multiply(kHighPart, kLowPart, true);
-        multiply(kLowPart, kHighPart, false);
-        multiply(kMiddlePart, kMiddlePart, false);
-        largest_three(false);
-      });
-    } else {
-      in_turn([&] { largest_three(true); });
-    }
-  }
-
- private:
-  static constexpr int kFirstBarrier = 1;  // after the block's own
-
-  __device__ __forceinline__ void begin_turn() const {
-    if (own_ == next_) return;
-    asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(2 * kGroupThreads) : "memory");
-  }
-
-  __device__ __forceinline__ void end_turn() const {
-    if (own_ == next_) return;
-    asm volatile("bar.arrive %0, %1;" ::"r"(next_), "n"(2 * kGroupThreads) : "memory");
-  }
-
-  int own_;
-  int next_;
-  bool exact_;
-};
+}
 
 // Starts result = a @ b, summed over the width.
 template <int kWidth, Summed kSummedOfA, Summed kSummedOfB, class T, class TileA, class TileB>
 __device__ __forceinline__ void start_widening(HiddenTile& result, const SharedParts<T, TileA>& a,
-                                               const SharedParts<T, TileB>& b,
-                                               const Issuer& issuer) {
+                                               const SharedParts<T, TileB>& b, bool exact) {
   using E = hopper::CuteType<Part<T>>;
-  issuer.start<T>([&](int part_of_a, int part_of_b, bool first) {
+  start_products<T>(exact, [&](int part_of_a, int part_of_b, bool first) {
     const auto left = a.template operand<kSummedOfA>(part_of_a);
     const auto right = b.template operand<kSummedOfB>(part_of_b);
     using Atom =
@@ -119,10 +81,9 @@ __device__ __forceinline__ void start_widening(HiddenTile& result, const SharedP
 // Starts result = a @ b, or += for 16-bit types, summed over a tile's 64 columns.
 template <Summed kSummedOfB, int kWidth, class T, class TileB>
 __device__ __forceinline__ void start_narrowing(GroupResult<kWidth>& result, RegisterParts<T>& a,
-                                                const SharedParts<T, TileB>& b,
-                                                const Issuer& issuer) {
+                                                const SharedParts<T, TileB>& b, bool exact) {
   using E = hopper::CuteType<Part<T>>;
-  issuer.start<T>([&](int part_of_a, int part_of_b, bool first) {
+  start_products<T>(exact, [&](int part_of_a, int part_of_b, bool first) {
     const auto right = b.template operand<kSummedOfB>(part_of_b);
     using Atom =
         decltype(hopper::gmma::rs_op_selector<E, E, float, hopper::AtomShape<kWidth>,

@@ -38,8 +38,7 @@ struct alignas(1024) SharedParts {
   static Source source(const void* data, int rows, int columns) {
     Source source{{}, data, rows, columns};
     if (!kSplit<T> && data != nullptr && source.whole_chunks()) {
-      source.map =
-          hopper::tile_map<Tile>({data, {columns, rows, 1, 1}, {columns, columns, columns}});
+      source.map = hopper::matrix_map<Tile>(data, rows, columns);
     }
     return source;
   }
@@ -50,24 +49,24 @@ struct alignas(1024) SharedParts {
   }
 
   // By a warpgroup, with zeros beyond the matrix. Each thread must then arrive at `landed`.
+  template <bool kNudged>
   __device__ __forceinline__ void load(const Source& source, TileCoordinate corner,
                                        hopper::Barrier& landed) {
     const bool whole = source.whole_chunks();
     if constexpr (kSplit<T>) {
-      whole ? load_through_registers<true>(source, corner)
-            : load_through_registers<false>(source, corner);
+      whole ? load_through_registers<true, kNudged>(source, corner)
+            : load_through_registers<false, kNudged>(source, corner);
     } else {
       if (threadIdx.x % kGroupThreads == 0) {
         landed.arrive_expecting(whole ? hopper::kTileBytes<Tile> : 0);
-        if (whole)
-          hopper::load_tile<Tile>(parts[0], source.map, {corner.column, corner.row}, landed);
+        if (whole) hopper::load_tile<Tile>(parts[0], source.map, corner, landed);
       }
-      if (!whole) load_through_registers<false>(source, corner);
+      if (!whole) load_through_registers<false, kNudged>(source, corner);
     }
   }
 
  private:
-  template <bool kWhole>
+  template <bool kWhole, bool kNudged>
   __device__ __forceinline__ void load_through_registers(const Source& source,
                                                          TileCoordinate corner) {
     const int columns = source.columns - corner.column;
@@ -85,15 +84,17 @@ struct alignas(1024) SharedParts {
                                                inside ? count : 0);
     });
     next = packs;
-    visit_chunks([&](TileCoordinate, int offset, bool) { store(*next++, offset); });
+    visit_chunks([&](TileCoordinate, int offset, bool) { store<kNudged>(*next++, offset); });
     hopper::fence_for_async_readers();
   }
 
+  template <bool kNudged>
   __device__ __forceinline__ void store(const Pack<T>& pack, int offset) {
     if constexpr (kSplit<T>) {
       uint32_t words[kChunk / 2][kSplitParts];
 #pragma unroll
-      for (int i = 0; i < kChunk / 2; ++i) split_pair(pack[2 * i], pack[2 * i + 1], words[i]);
+      for (int i = 0; i < kChunk / 2; ++i)
+        split_pair<kNudged>(pack[2 * i], pack[2 * i + 1], words[i]);
 #pragma unroll
       for (int part = 0; part < kSplitParts; ++part) {
         *reinterpret_cast<uint4*>(parts[part] + offset) = {words[0][part], words[1][part],

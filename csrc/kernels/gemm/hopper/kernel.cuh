@@ -137,13 +137,13 @@ __device__ __forceinline__ void stream_operands(const GemmLaunch& launch) {
       Barrier& full = shared.operands.full(at);
       shared.operands.await_empty(at);
       full.arrive_expecting(kTileBytes<InputTile> + kTileBytes<ForwardWeightTile>);
-      load_tile<InputTile>(shared.input[at.stage], launch.input, {k, corner.row}, full);
+      load_tile<InputTile>(shared.input[at.stage], launch.input, {corner.row, k}, full);
 #pragma unroll
       for (int i = 0; i < kBoxes; ++i) {
         const int box = blockIdx.x % kClusterSize * kBoxes + i;
         const int n = corner.column + box * WeightBox::kRows;
         broadcast_box<kClusterSize>(shared.weight[at.stage] + box * WeightBox::kSize, launch.weight,
-                                    kBackward ? TensorPlace{n, k} : TensorPlace{k, n}, full);
+                                    kBackward ? TileCoordinate{k, n} : TileCoordinate{n, k}, full);
       }
     }
   });
@@ -222,12 +222,9 @@ template <class T, class Epilogue>
 void launch_fused_gemm(const char* name, const GemmOperands& p, const Epilogue& epilogue,
                        cudaStream_t stream) {
   if (p.m == 0) return;
-  const auto matrix = [](const void* data, int64_t rows, int64_t columns) {
-    return StridedTensor{data, {columns, rows, 1, 1}, {columns, columns, columns}};
-  };
-  const GemmLaunch launch{tile_map<InputTile>(matrix(p.a, p.m, p.k)),
-                          tile_map<WeightBox>(Epilogue::kBackward ? matrix(p.weight, p.k, p.n)
-                                                                  : matrix(p.weight, p.n, p.k)),
+  const GemmLaunch launch{matrix_map<InputTile>(p.a, p.m, p.k),
+                          Epilogue::kBackward ? matrix_map<WeightBox>(p.weight, p.k, p.n)
+                                              : matrix_map<WeightBox>(p.weight, p.n, p.k),
                           p.m,
                           p.n,
                           p.k,

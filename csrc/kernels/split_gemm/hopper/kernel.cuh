@@ -36,7 +36,6 @@ struct SplitStorage {
 
 struct SplitLaunch : SplitOperands {
   CUtensorMap left_map;
-  int knob;
 
   template <class Body>
   __device__ __forceinline__ void for_each_work(Body body) const {
@@ -74,10 +73,10 @@ __device__ __forceinline__ void stream_runs(const SplitLaunch& launch) {
       const int k = run * kSplitDepth;
       shared.left_ring.await_empty(left);
       shared.left_ring.full(left).arrive_expecting(kTileBytes<LeftTile<kTransposed>>);
-      load_tile<LeftTile<kTransposed>>(
-          shared.left[left.stage], launch.left_map,
-          kTransposed ? TensorPlace{2 * work.corner.row, k} : TensorPlace{2 * k, work.corner.row},
-          shared.left_ring.full(left));
+      load_tile<LeftTile<kTransposed>>(shared.left[left.stage], launch.left_map,
+                                       kTransposed ? TileCoordinate{k, 2 * work.corner.row}
+                                                   : TileCoordinate{work.corner.row, 2 * k},
+                                       shared.left_ring.full(left));
       shared.right_ring.await_empty(right);
       shared.right_ring.full(right).arrive_expecting(sizeof(RunOfParts<kColumns>));
       load_object(shared.right[right.stage], gRuns[run], shared.right_ring.full(right));
@@ -97,8 +96,8 @@ __device__ __forceinline__ void split_left(LeftParts& parts, const uint16_t* til
     };
     const float2 first = read(0), second = read(1);
     uint32_t words[2][kSplitParts];
-    split_pair(first.x, kTransposed ? second.x : first.y, words[0]);
-    split_pair(kTransposed ? first.y : second.x, second.y, words[1]);
+    split_pair<false>(first.x, kTransposed ? second.x : first.y, words[0]);
+    split_pair<false>(kTransposed ? first.y : second.x, second.y, words[1]);
 #pragma unroll
     for (int part = 0; part < kSplitParts; ++part) {
       parts[part].word(0, eight) = words[0][part], parts[part].word(1, eight) = words[1][part];
@@ -178,8 +177,7 @@ __device__ __forceinline__ void multiply_runs(const SplitLaunch& launch, const E
   const int group = warp / kGroupWarps;
   Ring<kLeftStages>::Position left;
   Ring<kRightStages>::Position right;
-  const bool turns = !(launch.knob & 1);
-  if (turns && group == 1) pass_turn(group);
+  if (group == 1) pass_turn(group);
   launch.for_each_work([&](const SplitWork& work) {
     GroupResult<kColumns> totals;
 #pragma unroll 1
@@ -192,9 +190,9 @@ __device__ __forceinline__ void multiply_runs(const SplitLaunch& launch, const E
 
       GroupResult<kColumns> sums(Unwritten{});
       shared.right_ring.await_full(right);
-      if (turns) await_turn(group);
+      await_turn(group);
       start_run(sums, parts, shared.right[right.stage]);
-      if (turns) pass_turn(group);
+      pass_turn(group);
       await_products(sums, parts[kHighPart], parts[kMiddlePart], parts[kLowPart]);
       shared.right_ring.release(right);
       totals.for_each(
@@ -206,7 +204,7 @@ __device__ __forceinline__ void multiply_runs(const SplitLaunch& launch, const E
     __syncwarp();
     epilogue.finish(totals, place);
   });
-  if (turns && group == 0) await_turn(group);
+  if (group == 0) await_turn(group);
 }
 
 // `Epilogue` has `kLeftTransposed`, and `finish(GroupResult<kColumns>&, const LanePlace&)`.
@@ -240,12 +238,9 @@ template <class Epilogue>
 void launch_with_epilogue(const SplitOperands& p, const Epilogue& epilogue, cudaStream_t stream) {
   constexpr bool kTransposed = Epilogue::kLeftTransposed;
   const SplitShape& s = p.shape;
-  const int64_t pitch = int64_t{2} * (kTransposed ? s.m : s.k);
   const SplitLaunch launch{
-      p,
-      tile_map<LeftTile<kTransposed>>(
-          {p.left, {pitch, kTransposed ? s.k : s.m, 1, 1}, {pitch, pitch, pitch}}),
-      knob("GEMM")};
+      p, matrix_map<LeftTile<kTransposed>>(p.left, kTransposed ? s.k : s.m,
+                                           int64_t{2} * (kTransposed ? s.m : s.k))};
   const dim3 blocks(std::min(SplitWork::count(s), multiprocessor_count()));
   launch_split_right(p, stream);
   const auto launch_width = [&]<int kColumns>() {

@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads) split_right(const __grid_constant__ 
   }
   uint32_t words[kChunk / 2][kSplitParts];
 #pragma unroll
-  for (int i = 0; i < kChunk / 2; ++i) split_pair(values[2 * i], values[2 * i + 1], words[i]);
+  for (int i = 0; i < kChunk / 2; ++i) split_pair<true>(values[2 * i], values[2 * i + 1], words[i]);
 
   // A narrower PartTile is the first rows of this one.
   const int offset = PartTile<128>::offset({}, {part_row(column % s.tile_columns), term_in_run});

@@ -1,6 +1,5 @@
 // What the split GEMM does with a lane's sums, straight from its registers.
 #include "common/activation.cuh"
-#include "common/knob.h"
 #include "kernels/split_gemm/hopper/kernel.cuh"
 
 namespace tileformer::hopper {

@@ -1,7 +1,6 @@
 // From run-time sizes to one of the built kernels, and how a block finds its shared memory.
 #pragma once
 
-#include <cstdlib>
 #include <initializer_list>
 
 #include "common/launch.cuh"
@@ -14,18 +13,13 @@ static_assert(kForwardShapes.back().head_size == kLargestHead &&
               kBackwardShapes.back().head_size == kLargestHead);
 static_assert(sizeof(RowStatistics) == sizeof(SoftmaxStatistics));
 
-inline bool knob_rejects(const TileShape& shape, size_t index, int size, int length) {  // KNOB
-  const char* knob = std::getenv("TF_SHAPE");
-  if (knob && *knob) return std::atoi(knob) != index;
-  return size > shape.head_size || length > shape.longest;
-}
-
 // Calls `body(index)` for the first shape that fits, where a block owns part of `length` rows.
 template <const auto& kShapes, size_t kIndex = 0, class Body>
 void with_shape(const AttentionParams& p, int length, Body body) {
   if constexpr (kIndex == kShapes.size()) {
     require(false, "tiled float32 attention serves head sizes up to 128");
-  } else if (knob_rejects(kShapes[kIndex], kIndex, std::max(p.head_size, p.value_size), length)) {
+  } else if (std::max(p.head_size, p.value_size) > kShapes[kIndex].head_size ||
+             length > kShapes[kIndex].longest) {
     with_shape<kShapes, kIndex + 1>(p, length, body);
   } else {
     body(std::integral_constant<size_t, kIndex>{});

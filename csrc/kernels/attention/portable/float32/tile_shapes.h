@@ -32,29 +32,21 @@ struct TileShape {
 constexpr std::array kForwardShapes = {
     TileShape{8, 64, 16, 4, 64, 32, true, 5},
     TileShape{8, kAnyLength, 32, 4, 64, 64, true, 3},
-    TileShape{8, kAnyLength, 32, 4, 64, 32, true, 4},
-    TileShape{16, 64, 16, 4, 64, 32, true, 4},
+    TileShape{16, 128, 16, 4, 64, 32, true, 4},
     TileShape{16, kAnyLength, 32, 4, 64, 32, true, 3},
     TileShape{32, 64, 16, 4, 64, 64, true, 3},
     TileShape{32, kAnyLength, 32, 4, 64, 32, true, 2},
-    TileShape{32, kAnyLength, 32, 4, 64, 32, false, 3},
-    TileShape{64, 128, 16, 8, 32, 32, false, 2},
-    TileShape{64, kAnyLength, 32, 4, 32, 32, false, 2},
-    TileShape{64, kAnyLength, 16, 4, 32, 32, false, 3},
+    TileShape{64, kAnyLength, 16, 8, 32, 32, false, 2},
     TileShape{128, kAnyLength, 16, 4, 32, 32, false, 2},
 };
 
 constexpr std::array kBackwardShapes = {
     TileShape{8, 64, 16, 4, 64, 16, true, 5, 8},
     TileShape{8, kAnyLength, 32, 4, 64, 16, true, 4, 8},
-    TileShape{8, kAnyLength, 32, 4, 64, 32, true, 3, 8},
-    TileShape{16, 64, 16, 4, 64, 16, true, 4, 16},
-    TileShape{16, kAnyLength, 32, 4, 64, 16, true, 3, 16},
+    TileShape{16, kAnyLength, 16, 4, 64, 16, true, 4, 16},
     TileShape{32, 64, 16, 4, 32, 32, false, 3, 16},
     TileShape{32, kAnyLength, 32, 4, 64, 32, false, 2, 32},
-    TileShape{32, kAnyLength, 16, 8, 64, 32, false, 2, 16},
-    TileShape{64, 128, 16, 8, 32, 32, false, 1, 16},
-    TileShape{64, kAnyLength, 32, 4, 32, 16, false, 2, 32},
+    TileShape{64, 128, 32, 4, 32, 16, false, 2, 32},
     TileShape{64, kAnyLength, 16, 4, 32, 32, false, 3, 32},
     TileShape{128, kAnyLength, 16, 4, 16, 16, false, 2, 32},
 };
