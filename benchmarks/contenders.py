@@ -18,6 +18,8 @@ OURS: dict[str, dict[str, bool]] = {
     "in a graph": {},
     "save_memory": {"skip_padding": True, "save_memory": True},
     "unskipped": {},
+    "new masks": {"skip_padding": True},
+    "one thread": {"skip_padding": True},
 }
 PEERS = ("eager", "compile", "expert")
 GRAPHED = ("in a graph", "expert")  # these are timed as one CUDA graph
@@ -25,7 +27,8 @@ GRAPHED = ("in a graph", "expert")  # these are timed as one CUDA graph
 
 def ours_for(workload: Workload, *, training: bool) -> list[str]:
     """Those that differ from each other on this workload."""
-    idle = {"save_memory": not training, "unskipped": workload.lengths is None}
+    idle = dict.fromkeys(("save_memory", "one thread"), not training)
+    idle |= dict.fromkeys(("unskipped", "new masks"), workload.lengths is None)
     return [name for name in OURS if not idle.get(name)]
 
 
@@ -41,10 +44,15 @@ def build_step(name: str, workload: Workload, *, training: bool, compiled: bool 
     leaves = [inputs.x, *model.parameters()]
 
     def step() -> tuple[Tensor, ...]:
+        masks = {} if name == "expert" else inputs.masks
+        if name == "new masks":
+            masks = {**masks, "src_key_padding_mask": ~inputs.real}
         with tileformer.strict(), workload.autocast(), torch.set_grad_enabled(training):
-            output = call(inputs.x, **({} if name == "expert" else inputs.next_masks()))
-        gradients = torch.autograd.grad(output, leaves, inputs.grad_output) if training else ()
-        return output.detach(), *gradients
+            output = call(inputs.x, **masks)
+        if not training:
+            return (output,)
+        with torch.autograd.set_multithreading_enabled(name != "one thread"):
+            return output.detach(), *torch.autograd.grad(output, leaves, inputs.grad_output)
 
     return step
 

@@ -73,26 +73,20 @@ class Inputs:
         shape = (*(sizes if workload.batch_first else sizes[::-1]), workload.d_model)
         self.x = torch.randn(shape, device="cuda", dtype=workload.dtype, requires_grad=True)
         self.real = torch.ones(sizes, dtype=torch.bool, device="cuda")  # [batch, seq]
-        self._masks: dict[str, Any] = {}
+        self.masks: dict[str, Any] = {}
         if workload.lengths is not None:
             shortest, longest = workload.lengths
             lengths = torch.linspace(shortest, longest, workload.batch).round()
             lengths = lengths[torch.randperm(workload.batch)].cuda()
             self.real = torch.arange(workload.seq, device="cuda") < lengths[:, None]
-            self._masks["src_key_padding_mask"] = ~self.real
+            self.masks["src_key_padding_mask"] = ~self.real
         if workload.causal:
-            self._masks["is_causal"] = True
-            self._masks["mask"] = nn.Transformer.generate_square_subsequent_mask(
+            self.masks["is_causal"] = True
+            self.masks["mask"] = nn.Transformer.generate_square_subsequent_mask(
                 workload.seq, self.x.device, workload.dtype
             )
         self._read = (self.real if workload.batch_first else self.real.T)[..., None]
         self.grad_output = self.real_part(torch.randn_like(self.x))
-
-    def next_masks(self) -> dict[str, Any]:
-        """Each step has a padding mask of its own, as each batch does."""
-        if (padding := self._masks.get("src_key_padding_mask")) is None:
-            return self._masks
-        return {**self._masks, "src_key_padding_mask": padding.clone()}
 
     def real_part(self, tokens: Tensor) -> Tensor:
         return tokens * self._read

@@ -79,6 +79,14 @@ def test_products_are_not_biased():
         assert (result / exact[name] - 1).mean().abs() < 4e-8, name
 
 
+def test_a_stage_is_not_refilled_while_it_is_read():
+    """With sums this short, a warp's loads queue behind the stores of its last tile."""
+    tensors = operands(100_000, 60, 520)
+    first = products(functional.linear, **tensors)
+    for _ in range(50):
+        assert_identical(products(functional.linear, **tensors), first)
+
+
 def test_small_integers_are_exact():
     ours, stock, _ = three_ways({n: (5 * t).round() for n, t in operands().items()})
     assert_identical(ours, stock)

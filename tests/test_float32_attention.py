@@ -70,6 +70,22 @@ def check(tensors, **options):
     assert_accurate(results, peer, reference, torch.float32)
 
 
+def check_ill_conditioned(tensors):
+    """With huge scores, the largest error is the luck of one near tie, for stock as for us.
+
+    So the rule is applied to the errors that half and nine tenths of the heads stay under, and the
+    worst head must be of stock's order.
+    """
+    results, peer, reference = run_all(tensors)
+    shares, factors = torch.tensor([[0.5, 0.9, 1.0], [2, 2, 50]], device="cuda").double()
+    for name, exact in reference.items():
+        own, stocks, scale = (
+            t.abs().amax((2, 3)).quantile(shares)
+            for t in (results[name] - exact, peer[name] - exact, exact)
+        )
+        assert (own <= factors * stocks + 2 * torch.finfo().eps * scale).all(), (name, own, stocks)
+
+
 def scales(*shape):
     """From 1e-8 to 1e8."""
     return 10 ** (16 * torch.rand(shape, device="cuda") - 8)
@@ -108,9 +124,9 @@ def test_scores_that_keep_growing(size):
 @each_length
 @pytest.mark.parametrize("factor", [4, 30, 1000])
 def test_large_logits(factor, length, size):
-    tensors = draw(length, length, size, batch=4000 // length)
+    tensors = draw(length, length, size, batch=30_000 // length)
     tensors["query"] *= factor
-    check(tensors)
+    check_ill_conditioned(tensors)
 
 
 @each_size
@@ -121,7 +137,7 @@ def test_token_scales(scaled, length, size):
     factors = scales(*tensors["key"].shape[:3], 1)
     for name in NAMES if scaled == "all" else [scaled]:
         tensors[name] *= factors
-    check(tensors)
+    (check if scaled in ("value", "grad_out") else check_ill_conditioned)(tensors)
 
 
 @each_size

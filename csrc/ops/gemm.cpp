@@ -16,6 +16,14 @@ int address_alignment(const void* data) {
   return static_cast<int>(std::gcd(reinterpret_cast<uintptr_t>(data), uintptr_t{kVectorBytes}));
 }
 
+// A thread keeps its handle for life, but PyTorch looks it up, and a workspace, on every call.
+cublasLtHandle_t current_handle() {
+  thread_local std::array<cublasLtHandle_t, C10_COMPILE_TIME_MAX_GPUS> handles{};
+  cublasLtHandle_t& handle = handles.at(current_device());
+  if (handle == nullptr) handle = at::cuda::getCurrentCUDABlasLtHandle();
+  return handle;
+}
+
 // A sum of no terms, which cuBLASLt does not take.
 void write_empty_product(const Matrix& result, const GemmTerms& terms) {
   TORCH_INTERNAL_ASSERT(!terms.bias.defined());
@@ -67,7 +75,7 @@ void gemm(const Matrix& a, const Matrix& b, const Matrix& result, const GemmTerm
   if (result.batch == 0 || result.rows == 0 || result.columns == 0) return;
   if (a.columns == 0) return write_empty_product(result, terms);
   if (try_split_gemm(a, b, result, terms)) return;
-  GemmParams params{.handle = at::cuda::getCurrentCUDABlasLtHandle(),
+  GemmParams params{.handle = current_handle(),
                     .shape = {.m = a.rows,
                               .n = b.columns,
                               .k = a.columns,

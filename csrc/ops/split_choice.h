@@ -18,7 +18,9 @@ inline double split_gemm_time(const hopper::SplitShape& s, int multiprocessors) 
   return 3 + splitting + static_cast<double>(ceil_div(blocks, multiprocessors)) * block + adding;
 }
 
-inline double cublas_float32_time(int m, int n, int k) { return 6 + 2.0 * m * n * k / 42e6; }
+// The constant includes what a call costs the host beyond our launches, which is what bounds a
+// small model.
+inline double cublas_float32_time(int m, int n, int k) { return 12 + 2.0 * m * n * k / 42e6; }
 
 // Absent where cuBLAS is faster.
 inline std::optional<hopper::SplitShape> fastest_split(int m, int n, int k, int multiprocessors) {

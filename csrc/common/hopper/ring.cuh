@@ -57,8 +57,9 @@ __device__ __forceinline__ void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// Ordinary stores to shared memory need this before wgmma reads them.
-__device__ __forceinline__ void fence_for_async_readers() {
+// Between ordinary stores to shared memory and wgmma reading them, and between ordinary loads and
+// TMA overwriting what they read.
+__device__ __forceinline__ void fence_for_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

@@ -6,6 +6,7 @@
 #include <list>
 #include <numeric>
 
+#include "common/integer.h"
 #include "common/launch.h"
 
 namespace tileformer {
@@ -64,6 +65,16 @@ uint32_t alignment(const MatrixLayout& matrix, DType dtype) {
   return static_cast<uint32_t>(std::gcd(step, int64_t{matrix.address_alignment}));
 }
 
+// cuBLASLt is slow to choose for a shape that it has not seen, and with packed tokens nearly every
+// step has a new count. So it is asked about the next multiple of a tile, which it remembers.
+GemmShape with_rounded_tokens(GemmShape s) {
+  constexpr int kTile = 128;
+  int64_t& tokens = s.a.transposed ? s.k : s.m;
+  const bool tokens_are_rows = !(s.a.transposed && s.b.transposed);
+  if (s.batch == 1 && tokens_are_rows && tokens > kTile) tokens = round_up(tokens, kTile);
+  return s;
+}
+
 struct Plan {
   GemmShape shape;
   int device;
@@ -97,11 +108,30 @@ struct Plan {
     set(limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(s.a, s.input_dtype));
     set(limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(s.d, s.output_dtype));
     set(limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(s.d, s.output_dtype));
+    const GemmShape rounded = with_rounded_tokens(s);
+    if (rounded != s && choose_for(handle, rounded, limits) && choice_serves(handle)) return;
+    require(choose_for(handle, s, limits), "cuBLASLt has no algorithm for this GEMM");
+  }
+
+ private:
+  bool choose_for(cublasLtHandle_t handle, const GemmShape& s,
+                  cublasLtMatmulPreferenceOpaque_t& limits) {
+    auto left = describe(s.a, s.m, s.k, s.batch, s.input_dtype);
+    auto right = describe(s.b, s.k, s.n, s.batch, s.input_dtype);
+    auto result = describe(s.d, s.m, s.n, s.batch, s.output_dtype);
     int found = 0;
-    check_cublas(cublasLtMatmulAlgoGetHeuristic(handle, &operation, &b, &a, &d, &d, &limits, 1,
-                                                &choice, &found),
+    check_cublas(cublasLtMatmulAlgoGetHeuristic(handle, &operation, &right, &left, &result, &result,
+                                                &limits, 1, &choice, &found),
                  "choosing a GEMM algorithm");
-    require(found > 0, "cuBLASLt has no algorithm for this GEMM");
+    return found > 0;
+  }
+
+  bool choice_serves(cublasLtHandle_t handle) {
+    cublasLtMatmulHeuristicResult_t check{};
+    const cublasStatus_t status =
+        cublasLtMatmulAlgoCheck(handle, &operation, &b, &a, &d, &d, &choice.algo, &check);
+    choice.workspaceSize = std::max(choice.workspaceSize, check.workspaceSize);
+    return status == CUBLAS_STATUS_SUCCESS;
   }
 };
 

@@ -90,7 +90,7 @@ class KeyGroup {
 
   // Passes this warp's rows of the scores' gradient to the query group, and looks at the next step.
   __device__ __forceinline__ StepFlags hand_over() {
-    fence_for_async_readers();
+    fence_for_async_proxy();
     shared_storage<Shared>().scores.full(scores_).arrive();
     scores_.advance();
     StepPosition next = step_;

@@ -85,7 +85,7 @@ struct alignas(1024) SharedParts {
     });
     next = packs;
     visit_chunks([&](TileCoordinate, int offset, bool) { store<kNudged>(*next++, offset); });
-    hopper::fence_for_async_readers();
+    hopper::fence_for_async_proxy();
   }
 
   template <bool kNudged>

@@ -186,6 +186,8 @@ __device__ __forceinline__ void multiply_runs(const SplitLaunch& launch, const E
       shared.left_ring.await_full(left);
       split_left<Epilogue::kLeftTransposed>(parts, shared.left[left.stage], warp);
       for (auto& part : parts) pin(part);
+      // An arrival can overtake ordinary loads, and TMA would then refill the stage under them.
+      fence_for_async_proxy();
       shared.left_ring.release(left);
 
       GroupResult<kColumns> sums(Unwritten{});

@@ -164,6 +164,7 @@ class ResidentRows {
   Slice slices_[Own::kCount];
 };
 
+// In float64, since beside a huge operand the other's products are often subnormal.
 template <class Tile, class Result, class Factors>
 __device__ __forceinline__ void add_plain_product(Result& result, const Factors& factors,
                                                   const float* tile, int first_column,
@@ -171,24 +172,27 @@ __device__ __forceinline__ void add_plain_product(Result& result, const Factors&
   using Own = Runs<Result::kColumns>;
   const int own_column = Own::first(lane_index()).column;
 #pragma unroll 1
-  for (int k = 0; k < Factors::kColumns; ++k) {
+  for (int slot = 0; slot < Result::kLaneColumns; ++slot) {
+    const int column = first_column + slot / Own::kLength * Own::kSpan;
+    double sums[Result::kLaneRows] = {};
+#pragma unroll 1
+    for (int k = 0; k < Factors::kColumns; ++k) {
+      const double value = tile[Tile::offset({0, column}, {k, own_column}) + slot % Own::kLength];
+#pragma unroll
+      for (int i = 0; i < Result::kLaneRows; ++i) {
+        float held = 0.f;
+#pragma unroll
+        for (int j = 0; j < Factors::kLaneColumns; ++j) {
+          held = fragment_column(0, j) == (k & ~6) ? factors.at[i][j] : held;
+        }
+        sums[i] += __shfl_sync(kWholeWarp, held, k % 8 / 2, kQuadSize) * value;
+      }
+    }
 #pragma unroll
     for (int i = 0; i < Result::kLaneRows; ++i) {
-      float held = 0.f;
+      const auto sum = static_cast<float>(sums[i] * weight);
 #pragma unroll
-      for (int j = 0; j < Factors::kLaneColumns; ++j) {
-        held = fragment_column(0, j) == (k & ~6) ? factors.at[i][j] : held;
-      }
-      const float factor = __shfl_sync(kWholeWarp, held, k % 8 / 2, kQuadSize) * weight;
-#pragma unroll
-      for (int run = 0; run < Own::kCount; ++run) {
-        const auto values = Run<Own::kLength>::read(
-            tile + Tile::offset({0, first_column + run * Own::kSpan}, {k, own_column}));
-#pragma unroll
-        for (int e = 0; e < Own::kLength; ++e) {
-          result.at[i][run * Own::kLength + e] += factor * values.at[e];
-        }
-      }
+      for (int j = 0; j < Result::kLaneColumns; ++j) result.at[i][j] += j == slot ? sum : 0.f;
     }
   }
 }
