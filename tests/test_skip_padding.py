@@ -2,9 +2,9 @@
 
 import contextlib
 import copy
+import gc
 import math
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -23,7 +23,7 @@ from support.layers import (
     run_module,
     stock_layer,
 )
-from support.profiling import kernels_of
+from support.profiling import kernels_of, runtime_calls_of
 
 LENGTHS = (150, 1, 300, 0, 64, 129, 17)
 
@@ -186,7 +186,9 @@ def test_nan_stays_in_its_own_sequence(pinned):
     for name in ("output 0", "input 0"):
         assert results[name][5, 0].isnan().all()
         results[name][5] = expected[name][5]
-        assert torch.equal(results[name], expected[name])
+        # A float32 GEMM recomputes the row beside a NaN too, and rounds it otherwise.
+        tolerance = 1e-5 if pinned.dtype is torch.float32 else 0
+        torch.testing.assert_close(results[name], expected[name], atol=tolerance, rtol=0)
 
 
 @pytest.mark.gpu
@@ -211,28 +213,17 @@ def test_dropout_is_the_same_in_both_passes(pinned):
     assert predicted.item() == pytest.approx(change.float().square().sum().item(), rel=0.01)
 
 
-@contextlib.contextmanager
-def syncs():
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        found = []
-        try:
-            yield found
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    found += [warning for warning in caught if "called a synchronizing" in str(warning.message)]
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
 def test_a_stack_packs_once_and_syncs_once(mode):
     ours, x = skipping(stock_stack("cuda")), tokens("cuda")
     with mode():
         padding, mask = pattern("holes", "cuda"), torch.rand(300, 300, device="cuda") < 0.1
-        with kernels_of() as names, syncs() as found:
+        with runtime_calls_of() as calls:
             ours(x, mask, padding)
-    assert len(found) == 1
+        with kernels_of() as names:
+            ours(x, mask, padding)
+    assert calls.count("cudaStreamSynchronize") == 1
     assert sum("move_tokens" in name for name in names) == 2
 
 
@@ -240,13 +231,13 @@ def test_a_stack_packs_once_and_syncs_once(mode):
 def test_layers_sync_once_for_a_mask():
     stack, x, padding = stock_stack("cuda"), tokens("cuda"), pattern("left", "cuda")
     tileformer.convert(stack.layers, skip_padding=True)
-    with syncs() as found:
+    with runtime_calls_of() as calls:
         stack(x, src_key_padding_mask=padding).sum().backward()
-    assert len(found) == 1
-    with syncs() as found:
+    assert calls.count("cudaStreamSynchronize") == 1
+    with runtime_calls_of() as calls:
         for _ in range(3):
             checkpoint(stack.layers[0], x, None, padding, use_reentrant=False).sum().backward()
-    assert len(found) == 1
+    assert calls.count("cudaStreamSynchronize") == 1
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
@@ -293,10 +284,11 @@ def test_a_cuda_graph_follows_its_mask():
 def test_changing_token_counts_gain_no_memory():
     ours, x = skipping(stock_stack("cuda", torch.bfloat16)), tokens("cuda", torch.bfloat16)
     held = []
+    gc.collect()
     for _ in range(200):
         padding = padding_mask(torch.randint(301, (len(LENGTHS),)).tolist(), 300, "cuda")
         ours(x, src_key_padding_mask=padding).sum().backward()
-        held.append(torch.cuda.memory_allocated())
+        held.append(torch.cuda.memory_stats()["requested_bytes.all.current"])
     assert max(held[5:]) == min(held[5:])
 
 

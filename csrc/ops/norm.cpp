@@ -1,7 +1,5 @@
 #include "ops/norm.h"
 
-#include "kernels/norm/norm.h"
-
 namespace tileformer {
 namespace {
 
@@ -26,6 +24,7 @@ void normalise(const NormInputs& in, const NormOutputs& out) {
                        .branch_dtype = first_dtype(in.branch, out.y_as_branch, in.stream),
                        .stream_dtype = dtype_of(in.stream),
                        .stream = address(in.stream),
+                       .stream_norm = in.stream_norm,
                        .branch = address(in.branch),
                        .branch_bias = any_vector(in.branch_bias),
                        .dropout = in.dropout,
@@ -51,6 +50,7 @@ void differentiate_norm(const NormGradientInputs& in, const NormGradients& out,
                         .stream_dtype = dtype_of(in.z),
                         .grad_y_dtype = dtype_of(in.grad_y),
                         .grad_y = address(in.grad_y),
+                        .grad_y_as_branch = address(in.grad_y_as_branch),
                         .grad_skip = address(in.grad_skip),
                         .z = address(in.z),
                         .statistics = static_cast<const RowStatistics*>(address(in.statistics)),

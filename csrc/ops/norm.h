@@ -3,6 +3,7 @@
 
 #include <tuple>
 
+#include "kernels/norm/norm.h"
 #include "ops/tensors.h"
 #include "ops/vector_gradients.h"
 
@@ -16,6 +17,7 @@ struct NormInputs {
   Tensor weight;
   Tensor bias;
   double eps = 0;
+  EarlierNorm stream_norm;
 };
 
 // The tensors to fill; any may be absent.
@@ -28,6 +30,7 @@ struct NormOutputs {
 
 struct NormGradientInputs {
   Tensor grad_y;
+  Tensor grad_y_as_branch;
   Tensor grad_skip;  // what reaches z around the norm
   Tensor z;
   Tensor statistics;

@@ -107,6 +107,8 @@ def _why_not_tiled(dtype: torch.dtype, call: AttentionCall) -> str | None:
         return "need_weights=True asks for the probabilities"
     if dtype is torch.float32 and call.head_size > _C.LARGEST_FLOAT32_HEAD:
         return f"the head size, {call.head_size}, is over {_C.LARGEST_FLOAT32_HEAD} in float32"
+    if dtype is torch.float32 and call.head_size == 1:
+        return "a float32 head of one element has no sum to hide a split product's rounding in"
     if call.head_size > _C.LARGEST_TILED_HEAD:
         return f"the head size, {call.head_size}, is over {_C.LARGEST_TILED_HEAD}"
     for mask in call.masks:

@@ -15,8 +15,8 @@ class Pinned(NamedTuple):
     def require_head_size(self, size):
         if self.kind == "hopper" and size > 128:
             pytest.skip("the Hopper kernels serve head sizes to 128")
-        if self == ("portable", torch.float32) and size > 128:
-            pytest.skip("the float32 kernels serve head sizes to 128")
+        if self == ("portable", torch.float32) and not 2 <= size <= 128:
+            pytest.skip("the float32 kernels serve head sizes from 2 to 128")
 
 
 each_kind = pytest.mark.parametrize(

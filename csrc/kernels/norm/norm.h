@@ -23,12 +23,20 @@ struct alignas(16) RowStatistics {
   float unused;
 };
 
+// A norm that has run. Applying it again to its input spares writing its output in float32.
+struct EarlierNorm {
+  const RowStatistics* statistics = nullptr;  // null for none
+  AnyVector weight;
+  AnyVector bias;
+};
+
 struct NormForwardParams {
   int64_t rows = 0;
   int64_t width = 0;
   DType branch_dtype = DType::kFloat32;
   DType stream_dtype = DType::kFloat32;
   const void* stream = nullptr;
+  EarlierNorm stream_norm;       // only where the stream's type is wider than the branch's
   const void* branch = nullptr;  // optional: without it, z is the stream
   AnyVector branch_bias;
   Dropout dropout;
@@ -48,7 +56,8 @@ struct NormBackwardParams {
   DType stream_dtype = DType::kFloat32;
   DType grad_y_dtype = DType::kFloat32;  // one of the two above
   const void* grad_y = nullptr;
-  const void* grad_skip = nullptr;  // optional: what reaches z around the norm, in pre-norm
+  const void* grad_y_as_branch = nullptr;  // optional: added to a grad_y of a wider type
+  const void* grad_skip = nullptr;         // optional: what reaches z around the norm, in pre-norm
   const void* z = nullptr;
   const RowStatistics* statistics = nullptr;
   AnyVector weight;

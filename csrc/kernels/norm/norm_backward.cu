@@ -31,6 +31,20 @@ struct VectorGradients {
   }
 };
 
+template <class T, int kRows, class Packs>
+__device__ __forceinline__ void add(Pack<float> (&rows)[kRows], const void* matrix,
+                                    const Packs& packs, int64_t width) {
+  Pack<T> terms[kRows];
+  packs.load(terms, matrix, width);
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    float sums[kPackSize];
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) sums[i] = rows[r][i] + terms[r][i];
+    rows[r] = Pack<float>(sums);
+  }
+}
+
 template <class Branch, class Stream, class GradY, bool kHeld, bool kMayWriteY>
 __global__ void __launch_bounds__(kLargestTeam, 1) layer_norm_backward(const NormBackwardParams p) {
   await_earlier_kernels();
@@ -56,6 +70,9 @@ __global__ void __launch_bounds__(kLargestTeam, 1) layer_norm_backward(const Nor
         statistics[r] = r < packs.rows ? p.statistics[packs.first_row + r] : RowStatistics{};
       }
       if (chunks > 1) packs.load_vector(weight, p.weight, 1.f);
+      if constexpr (sizeof(GradY) > sizeof(Branch)) {
+        if (p.grad_y_as_branch != nullptr) add<Branch>(grad_y, p.grad_y_as_branch, packs, p.width);
+      }
     };
     const auto normalised = [&](int r, int i) {
       const RowStatistics& row = statistics[r];
@@ -144,9 +161,9 @@ void launch_norm_backward(const NormBackwardParams& p, cudaStream_t stream) {
   const RowTeams shape = RowTeams::across(p.width);
   const unsigned blocks = grid_size(norm_partial_rows(p.rows, p.width));
   const bool held = shape.holds(p.width) &&
-                    vector_aligned(p.grad_y, p.grad_skip, p.z, p.weight.data, p.grad_z,
-                                   p.grad_branch, p.y_as_branch, p.bias.data, p.weight_partials,
-                                   p.bias_partials, p.branch_bias_partials);
+                    vector_aligned(p.grad_y, p.grad_y_as_branch, p.grad_skip, p.z, p.weight.data,
+                                   p.grad_z, p.grad_branch, p.y_as_branch, p.bias.data,
+                                   p.weight_partials, p.bias_partials, p.branch_bias_partials);
   with_type_pair(p.branch_dtype, p.stream_dtype, [&](auto branch, auto residual) {
     using Branch = decltype(branch);
     using Stream = decltype(residual);

@@ -9,6 +9,26 @@
 namespace tileformer {
 namespace {
 
+template <int kRows, bool kHeld>
+__device__ __forceinline__ void apply(const EarlierNorm& norm, Pack<float> (&rows)[kRows],
+                                      const ThreadPacks<kRows, kHeld>& packs) {
+  float weight[kPackSize], bias[kPackSize];
+  packs.load_vector(weight, norm.weight, 1.f);
+  packs.load_vector(bias, norm.bias);
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    const RowStatistics row =
+        r < packs.rows ? norm.statistics[packs.first_row + r] : RowStatistics{};
+    float y[kPackSize];
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) {
+      const float n = (rows[r][i] - row.mean - row.mean_remainder) * row.inverse_deviation;
+      y[i] = packs.has_column(i) ? fmaf(n, weight[i], bias[i]) : 0.f;
+    }
+    rows[r] = Pack<float>(y);
+  }
+}
+
 // z is rounded to the stream's type first, so that the backward sees the very values normalised.
 template <class Branch, class Stream, int kRows, bool kHeld>
 __device__ __forceinline__ void load_z(Pack<Stream> (&z)[kRows], const NormForwardParams& p,
@@ -18,6 +38,9 @@ __device__ __forceinline__ void load_z(Pack<Stream> (&z)[kRows], const NormForwa
   Pack<Branch> branch[kRows];
   packs.load(branch, p.branch, p.width);
   const PackDropout<kRows> dropout(p.dropout, packs);
+  if constexpr (sizeof(Stream) > sizeof(Branch)) {
+    if (p.stream_norm.statistics != nullptr) apply(p.stream_norm, z, packs);
+  }
   float bias[kPackSize];
   packs.load_vector(bias, p.branch_bias);
 #pragma unroll
@@ -108,7 +131,8 @@ void launch_norm_forward(const NormForwardParams& p, cudaStream_t stream) {
   const RowTeams shape = RowTeams::across(p.width);
   const bool held =
       shape.holds(p.width) && vector_aligned(p.stream, p.branch, p.branch_bias.data, p.weight.data,
-                                             p.bias.data, p.z, p.y_as_stream, p.y_as_branch);
+                                             p.bias.data, p.z, p.y_as_stream, p.y_as_branch,
+                                             p.stream_norm.weight.data, p.stream_norm.bias.data);
   with_type_pair(p.branch_dtype, p.stream_dtype, [&](auto branch, auto residual) {
     with_flag(held, [&](auto is_held) {
       launch_kernel(

@@ -54,18 +54,23 @@ class Backward {
   };
 
   // The stream's gradient is summed in place by each block's last GEMM, after which the branch's
-  // is no longer needed; so the two can be one tensor.
+  // is no longer needed; so the two can be one tensor. But cuBLAS is slow to add to a wider type,
+  // so where a norm comes next, that does it.
   void post_norm(const Tensor& grad_output) {
-    Tensor grad = feed_forward(norm_after_branch(kNorm2, kFeedForwardEnd, grad_output, {}));
+    Fork fork = norm_after_branch(kNorm2, kFeedForwardEnd, {.grad_y = grad_output});
+    NormGradientInputs middle;
+    if (call_.mixed()) middle.grad_y = std::move(fork.stream);
+    (call_.mixed() ? middle.grad_y_as_branch : middle.grad_y) = feed_forward(std::move(fork));
     if (!through_feed_forward_) return;
-    Fork fork = norm_after_branch(kNorm1, kAttentionEnd, std::move(grad), {});
+    fork = norm_after_branch(kNorm1, kAttentionEnd, std::move(middle));
     gradients_[kInput] = attention(std::move(fork));
   }
 
   void pre_norm(const Tensor& grad_output) {
     Tensor grad = feed_forward({.branch = last_branch(grad_output)});
     if (!through_feed_forward_) return;
-    Fork fork = norm_after_branch(kNorm2, kAttentionEnd, std::move(grad), grad_output);
+    Fork fork = norm_after_branch(kNorm2, kAttentionEnd,
+                                  {.grad_y = std::move(grad), .grad_skip = grad_output});
     grad = attention({.branch = std::move(fork.branch)});
     if (!through_attention_) return;
     if (wanted_[kInput]) gradients_[kInput] = allocate(grad_output.sizes(), call_.stream_dtype());
@@ -80,19 +85,18 @@ class Backward {
     return grad.defined() ? grad : grad_output;
   }
 
-  Fork norm_after_branch(const NormSlots& slots, BranchEnd end, Tensor grad_y,
-                         const Tensor& grad_skip) {
-    const Dropout dropout = call_.dropout(end.site);
-    const Tensor stream = allocate(grad_y.sizes(), call_.stream_dtype());
-    const Tensor branch = separate_branch(stream, dropout);
-    norm(slots, {.grad_y = std::move(grad_y), .grad_skip = grad_skip, .dropout = dropout},
+  Fork norm_after_branch(const NormSlots& slots, BranchEnd end, NormGradientInputs inputs) {
+    inputs.dropout = call_.dropout(end.site);
+    const Tensor stream = allocate(inputs.grad_y.sizes(), call_.stream_dtype());
+    const Tensor branch = separate_branch(stream, inputs.dropout);
+    norm(slots, std::move(inputs),
          {.z = stream, .branch = branch, .branch_bias = gradient_of(end.bias)});
     return {stream, branch.defined() ? branch : stream};
   }
 
   // Room for a branch's gradient; absent where it equals the stream's.
   Tensor separate_branch(const Tensor& stream, const Dropout& dropout) const {
-    if (!dropout.active() && call_.branch_dtype() == call_.stream_dtype()) return {};
+    if (!dropout.active() && !call_.mixed()) return {};
     return allocate(stream.sizes(), call_.branch_dtype());
   }
 

@@ -46,6 +46,7 @@ class Call {
   // Of the GEMMs' operands, and of the residual stream.
   ScalarType branch_dtype() const { return branch_dtype_; }
   ScalarType stream_dtype() const { return stream_dtype_; }
+  bool mixed() const { return branch_dtype_ != stream_dtype_; }
 
   Dropout dropout(DropoutSite site) const {
     return dropout_at(site, options_.dropout.at(static_cast<size_t>(site)), seed_);

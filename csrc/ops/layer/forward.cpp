@@ -43,17 +43,24 @@ class Forward {
   // A block takes its input by value, and lets go of it as soon as it can.
   Tensor post_norm(const Tensor& stream, Tensor operand) {
     keep(kAttentionInput, operand);
+    // The first norm's input is saved, so the second can work out its float32 output from that.
+    const bool renormalises = save_ && call_.mixed();
     NormOutputs middle;
     {
       const NormInputs first = joined(attention(stream, std::move(operand)));
-      middle.y_as_stream = like(stream);
-      if (call_.branch_dtype() != call_.stream_dtype()) middle.y_as_branch = as_operand(stream);
+      if (!renormalises) middle.y_as_stream = like(stream);
+      if (call_.mixed()) middle.y_as_branch = as_operand(stream);
       norm(kNorm1, first, middle);
     }
-    operand = middle.y_as_branch.defined() ? std::move(middle.y_as_branch) : middle.y_as_stream;
-    const NormInputs second = call_.narrow()
-                                  ? narrow_block(middle.y_as_stream, operand)
-                                  : joined(feed_forward(middle.y_as_stream, std::move(operand)));
+    operand = call_.mixed() ? std::move(middle.y_as_branch) : middle.y_as_stream;
+    const Tensor& residual = renormalises ? saved_[kNorm1Input] : middle.y_as_stream;
+    NormInputs second = call_.narrow() ? narrow_block(residual, operand)
+                                       : joined(feed_forward(residual, std::move(operand)));
+    if (renormalises) {
+      second.stream_norm = {static_cast<const RowStatistics*>(address(saved_[kNorm1Statistics])),
+                            any_vector(call_.parameter(kNorm1Weight)),
+                            any_vector(call_.parameter(kNorm1Bias))};
+    }
     const NormOutputs last{.y_as_stream = like(stream)};
     norm(kNorm2, second, last);
     return last.y_as_stream;

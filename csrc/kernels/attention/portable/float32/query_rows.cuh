@@ -18,6 +18,7 @@ __device__ __forceinline__ RowTerms row_terms(const Rows& grad_out, const Rows& 
   constexpr float kLeastRounding = 0x1p-145f;  // and this does among subnormal numbers
   const RowStatistics own = row < out.rows ? statistics[row] : RowStatistics{};
   float sums[kVectorFloats] = {};
+  float lost = 0.f;  // to their rounding, which the difference from grad_prob would magnify
   float rounding = kLeastRounding;
   const auto add_all = [&](auto is_aligned) {
     const int columns = row < out.rows ? out.columns : 0;
@@ -28,14 +29,19 @@ __device__ __forceinline__ RowTerms row_terms(const Rows& grad_out, const Rows& 
       const Values b = Values::read(out.from(row, column).data, columns - column, is_aligned);
 #pragma unroll
       for (int e = 0; e < kVectorFloats; ++e) {
-        sums[e] = fmaf(a.at[e], b.at[e], sums[e]);
+        const float before = sums[e];
+        sums[e] = fmaf(a.at[e], b.at[e], before);
+        lost += fmaf(a.at[e], b.at[e], before - sums[e]);
         rounding = fmaf(fabsf(a.at[e] * b.at[e]), kRounding, rounding);
       }
     }
   };
   aligned ? add_all(std::true_type{}) : add_all(std::false_type{});
-  const auto over_pair = [](float value) { return value + __shfl_xor_sync(kWholeWarp, value, 1); };
-  const float expected_grad = over_pair((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  const auto over_pair = [](auto value) { return value + __shfl_xor_sync(kWholeWarp, value, 1); };
+  double total = isfinite(lost) ? lost : 0.f;
+#pragma unroll
+  for (const float sum : sums) total += sum;
+  const auto expected_grad = static_cast<float>(over_pair(total));
   rounding = over_pair(rounding);
   // Where one key has all the weight, its gradient must cancel exactly: a huge query or key, which
   // is what makes such rows, would magnify any rest.
