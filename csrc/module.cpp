@@ -7,6 +7,7 @@
 #include "ops/attention.h"
 #include "ops/gemm.h"
 #include "ops/gradients.h"
+#include "ops/layer/compiled.h"
 #include "ops/layer/layer.h"
 #include "ops/linear.h"
 #include "ops/norm.h"
@@ -63,11 +64,14 @@ void bind_ops(py::module_& module) {
   bind("batched_product", batched_product);
   bind("draw_seed", draw_seed);
   bind("encoder_layer", layer::apply);
+  bind("encoder_layer_forward", layer::compiled_forward);
+  bind("encoder_layer_backward", layer::compiled_backward);
   bind("layer_norm_forward", layer_norm_forward);
   bind("layer_norm_backward", layer_norm_backward);
   bind("linear_forward", linear_forward);
   bind("linear_backward", linear_backward);
   bind("mask_gradient", mask_gradient);
+  bind("narrow_gate_words", layer::narrow_gate_words);
   bind("pack_tokens", pack_tokens);
   bind("plan_packing", plan_packing);
   bind("refuse_double_backward", refuse_double_backward);

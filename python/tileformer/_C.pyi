@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from enum import Enum
 
-from torch import Tensor, dtype
+from torch import Tensor, device, dtype
 
 _Maybe = Tensor | None
 _Maybes = Sequence[Tensor | None]
@@ -107,6 +107,25 @@ def encoder_layer(
     differentiable: bool,
     /,
 ) -> Tensor: ...
+def encoder_layer_forward(
+    input: Tensor,
+    parameters: _Maybes,
+    masks: _Maybes,
+    seed: _Maybe,
+    options: LayerOptions,
+    save: bool,
+    /,
+) -> tuple[Tensor, list[_Maybe]]: ...
+def encoder_layer_backward(
+    grad_output: Tensor,
+    parameters: _Maybes,
+    masks: _Maybes,
+    seed: _Maybe,
+    options: LayerOptions,
+    saved: _Maybes,
+    wanted: Sequence[bool],
+    /,
+) -> list[_Maybe]: ...
 def layer_norm_forward(
     input: Tensor, weight: _Maybe, bias: _Maybe, eps: float, save: bool, /
 ) -> tuple[Tensor, _Maybe]: ...
@@ -133,6 +152,9 @@ def linear_backward(
     /,
 ) -> tuple[_Maybe, _Maybe, _Maybe]: ...
 def mask_gradient(grad_scores: Tensor, mask: Tensor, /) -> Tensor: ...
+def narrow_gate_words(
+    device: device, dtype: dtype, tokens: int, width: int, hidden: int, /
+) -> int: ...
 def pack_tokens(
     padded: Tensor, plan: PackingPlan, batch_first: bool, padding: _Maybe, /
 ) -> Tensor: ...
