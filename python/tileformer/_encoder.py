@@ -9,6 +9,7 @@ from ._fusion import difference, forwards, read_parts
 from ._layer import TransformerEncoderLayer
 from ._padding import can_pack, run_packed
 from ._paths import autocast_dtype
+from ._tracing import can_leave_graph, outside_graph
 
 _NAMES = _masks.MaskNames("src_key_padding_mask", "mask")
 _PLAIN_LAYERS = forwards(TransformerEncoderLayer)
@@ -44,6 +45,9 @@ class TransformerEncoder(nn.TransformerEncoder):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> Tensor:
+        if src_key_padding_mask is not None and can_leave_graph() and self._skips_padding(src):
+            forward = TransformerEncoder.forward
+            return outside_graph(forward, self, src, mask, src_key_padding_mask, is_causal)
         _masks.check_dtypes(src, src_key_padding_mask, mask, _NAMES)
         # Stock compares the mask with a causal one, on the host. The kernels skip hidden tiles of
         # any mask, so they do not need to be told.
@@ -54,6 +58,9 @@ class TransformerEncoder(nn.TransformerEncoder):
         else:
             output = self._call_layers(src, padding, mask, is_causal)
         return output if self.norm is None else self.norm(output)
+
+    def _skips_padding(self, src: Tensor) -> bool:
+        return src.is_cuda and any(getattr(layer, "skip_padding", False) for layer in self.layers)
 
     def _call_layers(
         self, src: Tensor, padding: Tensor | None, mask: Tensor | None, is_causal: bool

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from . import _C
@@ -10,7 +11,10 @@ from ._autograd.support import masks_to_save, needs_gradient
 from ._fusion import Parts
 from ._masks import Masks
 from ._nested import Sequences
+from ._operators.layer import encoder_layer
 from ._paths import autocast_dtype
+
+_ACTIVATIONS = tuple(_C.Activation.__members__.items())
 
 
 class FusedLayer(NamedTuple):
@@ -26,6 +30,8 @@ class FusedLayer(NamedTuple):
 
     def run(self, tokens: Tensor, sequences: Sequences | None = None) -> Tensor:
         """With `sequences`, the tokens are [1, count, width], and the masks count within each."""
+        if torch.compiler.is_compiling():
+            return self._record(tokens)
         parts, masks = self.parts, self.masks
         unbatched = tokens.dim() == 2
         options = _C.LayerOptions(
@@ -49,5 +55,27 @@ class FusedLayer(NamedTuple):
             None if sequences is None else sequences.starts,
             options,
             differentiable,
+        )
+        return output[0] if unbatched else output
+
+    def _record(self, tokens: Tensor) -> Tensor:
+        """The same call, as a node of a graph."""
+        parts, masks = self.parts, self.masks
+        unbatched = tokens.dim() == 2
+        output = encoder_layer(
+            tokens[None] if unbatched else tokens,
+            *parts.parameters,
+            masks.padding,
+            masks.general,
+            parts.attention.num_heads,
+            parts.attention.batch_first or unbatched,
+            self.norm_first,
+            masks.causal,
+            self.save_memory,
+            next(name for name, kind in _ACTIVATIONS if kind is parts.activation),
+            self.attention,
+            parts.eps,
+            parts.dropout,
+            autocast_dtype(),
         )
         return output[0] if unbatched else output

@@ -15,6 +15,7 @@ from ._nested import NestedTokens
 from ._norm import LayerNorm
 from ._padding import can_pack, run_packed, run_zeroed
 from ._paths import AttentionCall, choose
+from ._tracing import can_leave_graph, outside_graph
 
 _NAMES = MaskNames("src_key_padding_mask", "src_mask")
 
@@ -72,8 +73,12 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         is_causal: bool = False,
     ) -> Tensor:
         padding, is_causal = src_key_padding_mask, bool(is_causal)
+        packs = src.is_nested or (padding is not None and self.skip_padding and src.is_cuda)
+        if packs and can_leave_graph():
+            forward = TransformerEncoderLayer.forward
+            return outside_graph(forward, self, src, src_mask, padding, is_causal)
         _masks.check_dtypes(src, padding, src_mask, _NAMES)
-        parts = "" if torch.compiler.is_compiling() else read_parts(self)
+        parts = read_parts(self)
         if src.is_nested:
             return self._run_nested(parts, src, (padding, src_mask), is_causal)
         fused = self._fuse(parts, src, padding, src_mask, is_causal)

@@ -1,6 +1,5 @@
 """The modules' masks: checking them, and giving them the four axes of the scores."""
 
-import warnings
 from typing import NamedTuple
 
 import torch
@@ -8,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._paths import autocast_dtype
+from ._tracing import warn
 
 
 class MaskNames(NamedTuple):
@@ -53,10 +53,10 @@ def check_dtypes(
     if padding is None or general is None:
         return
     if (padding.dtype is torch.bool) != (general.dtype is torch.bool):
-        warnings.warn(
+        warn(
             f"Support for mismatched {names.padding} and {names.general} is deprecated. "
             "Use same type for both instead.",
-            stacklevel=3,
+            3,
         )
 
 

@@ -16,8 +16,12 @@ _plans: LastReadback[_C.PackingPlan] = LastReadback()
 
 
 def can_pack(layer: FusedLayer) -> bool:
-    """A CUDA graph cannot hold the host sync, nor a token count that later masks would change."""
-    return layer.takes_packed_tokens and not torch.cuda.is_current_stream_capturing()
+    """No graph can hold the host sync, nor a token count that later masks would change."""
+    return (
+        layer.takes_packed_tokens
+        and not torch.compiler.is_compiling()
+        and not torch.cuda.is_current_stream_capturing()
+    )
 
 
 def run_packed(layers: Sequence[FusedLayer], src: Tensor, padding: Tensor) -> Tensor:

@@ -1,15 +1,16 @@
 """The choice between the kernels and stock PyTorch, and between the kinds of attention."""
 
-import warnings
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 
 from . import _C, _build
 from ._controls import settings
+from ._tracing import is_exporting_onnx, untraced, warn
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
@@ -46,7 +47,7 @@ def choose(
     obstacle = _obstacle(input, others)
     if obstacle is not None:
         reason, unasked = obstacle
-        _depart(f"using stock PyTorch, because {reason}", warn=unasked)
+        _depart(f"using stock PyTorch, because {reason}", unasked=unasked)
         choice = Choice("stock", reason)
     elif unfused_because is not None:
         choice = Choice("composed", unfused_because)
@@ -70,11 +71,15 @@ def unusual_tensor(tensors: Iterable[Tensor | None]) -> str | None:
     for tensor in tensors:
         if tensor is None:
             continue
-        if type(tensor) not in _PLAIN_TENSORS:
+        if type(tensor) not in _PLAIN_TENSORS and not _is_exports_stand_in(tensor):
             return f"a tensor is a {type(tensor).__name__}, not a plain Tensor"
         if tensor.layout is not torch.strided or tensor.is_nested:
             return "a tensor is sparse or nested"
     return None
+
+
+def _is_exports_stand_in(tensor: Tensor) -> bool:
+    return type(tensor) is FakeTensor and torch.compiler.is_compiling()
 
 
 def _attention_kind(input: Tensor, call: AttentionCall) -> tuple[str, str]:
@@ -90,7 +95,7 @@ def _attention_kind(input: Tensor, call: AttentionCall) -> tuple[str, str]:
         return "portable", "the kernels serve this call"
     elif pinned == "portable":
         kind, reason = pinned, "use_attention pins it"
-    elif not _build.is_hopper(input.get_device()):
+    elif not _is_hopper(input.get_device()):
         kind, reason = "portable", "the GPU's compute capability is not 9.0"
     elif call.head_size > _C.LARGEST_HOPPER_HEAD:
         kind = "portable"
@@ -98,7 +103,7 @@ def _attention_kind(input: Tensor, call: AttentionCall) -> tuple[str, str]:
     else:
         kind, reason = "hopper", "the kernels serve this call"
     if pinned not in ("auto", kind):
-        _depart(f"using {kind} attention instead of {pinned}, because {reason}", warn=True)
+        _depart(f"using {kind} attention instead of {pinned}, because {reason}", unasked=True)
     return kind, reason
 
 
@@ -117,8 +122,11 @@ def _why_not_tiled(dtype: torch.dtype, call: AttentionCall) -> str | None:
 
 def _obstacle(input: Tensor, others: Iterable[Tensor | None]) -> tuple[str, bool] | None:
     """Why the kernels cannot run, and whether that would surprise a user with a GPU."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_making_fx_graph():
-        return "the call is being compiled, traced or exported", False
+    if torch.compiler.is_compiling():
+        if is_exporting_onnx():
+            return "the call is being exported to ONNX", False
+    elif torch.jit.is_tracing() or _is_making_fx_graph():
+        return "the call is being traced", False
     if not input.is_cuda:
         return f"the input is on {input.device.type}, not on a CUDA GPU", False
     if _only_math_attention():
@@ -127,8 +135,18 @@ def _obstacle(input: Tensor, others: Iterable[Tensor | None]) -> tuple[str, bool
         return "a torch.func transform or forward-mode AD is active", True
     if input.dtype not in KERNEL_DTYPES:
         return f"the input is {input.dtype}, not float32, bfloat16 or float16", True
-    reason = unusual_tensor((input, *others)) or _build.missing_kernels(input.get_device())
+    reason = unusual_tensor((input, *others)) or _missing_kernels(input.get_device())
     return None if reason is None else (reason, True)
+
+
+@untraced
+def _is_hopper(device_index: int) -> bool:
+    return _build.is_hopper(device_index)
+
+
+@untraced
+def _missing_kernels(device_index: int) -> str | None:
+    return _build.missing_kernels(device_index)
 
 
 def _is_making_fx_graph() -> bool:
@@ -138,6 +156,7 @@ def _is_making_fx_graph() -> bool:
     )
 
 
+@untraced
 def _only_math_attention() -> bool:
     backends = torch.backends.cuda
     return not (
@@ -147,9 +166,15 @@ def _only_math_attention() -> bool:
     )
 
 
-def _depart(message: str, *, warn: bool) -> None:
+def _depart(message: str, *, unasked: bool) -> None:
     if settings.strict:
         raise RuntimeError(f"tileformer.strict() forbids {message}")
-    if warn and message not in _warned:
+    if unasked:
+        _warn_once(message)
+
+
+@untraced
+def _warn_once(message: str) -> None:
+    if message not in _warned:
         _warned.add(message)
-        warnings.warn(f"tileformer is {message}", stacklevel=4)
+        warn(f"tileformer is {message}", 5)

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from .. import _C
 from .._masks import Masks
+from .._operators import attention as operators
+from .._operators import library
 from .support import masks_to_save, needs_gradient
 
-KINDS = dict(_C.AttentionKind.__members__)
+KINDS = operators.KINDS
 
 
 class _Attention(torch.autograd.Function):
@@ -49,6 +51,37 @@ class _Attention(torch.autograd.Function):
         return None, None, None, *gradients, *grad_masks
 
 
+def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    out, softmax, dropped = output
+    ctx.options, tiled = inputs[6:], inputs[6] != "materialised"
+    if tiled or dropped is not None:
+        ctx.mark_non_differentiable(softmax)
+    ctx.save_for_backward(*inputs[:6], out if tiled else None, softmax, dropped)
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate_operator(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    _C.refuse_double_backward()
+    query, _, value, *masks, _, out, _, dropped = saved = ctx.saved_tensors
+    grad_out, grad_weights = grads[0], grads[1 if dropped is None else 2] if out is None else None
+    if grad_out is None:
+        grad_out = query.new_zeros(*query.shape[:3], value.size(3))
+    wants_masks = ctx.needs_input_grad[3:5]
+    *gradients, grad_scores = operators.backward(
+        grad_out, grad_weights, *saved, *ctx.options, any(wants_masks)
+    )
+    grad_masks = (
+        library.mask_gradient(grad_scores, mask) if needed else None
+        for mask, needed in zip(masks, wants_masks, strict=True)
+    )
+    return *gradients, *grad_masks, None, *(None for _ in ctx.options)
+
+
+torch.library.register_autograd(
+    operators.forward, _differentiate_operator, setup_context=_save_for_operator
+)
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -62,9 +95,12 @@ def attention(
     need_weights: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """On [batch, heads, length, size] tensors. Returns the context, and the weights if needed."""
-    if scale is None:
-        scale = max(query.size(3), 1) ** -0.5
-    options = _C.AttentionOptions(KINDS[kind], scale, dropout, masks.causal, true_keeps)
+    settings = kind, scale, dropout, masks.causal, true_keeps
+    if torch.compiler.is_compiling():
+        seed = library.draw_seed(query) if dropout else None
+        out, probs, dropped = operators.forward(query, key, value, *masks[:2], seed, *settings)
+        return out, _weights(probs, dropped) if need_weights else None
+    options = operators.options_for(query, *settings)
     seed = _C.draw_seed(query) if dropout else None
     if needs_gradient((query, key, value, masks.padding, masks.general)):
         tiled = kind != "materialised"

@@ -1,31 +1,44 @@
 """The weight GEMMs."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _C
+from .._operators import kernels as operators
 from .._paths import autocast_dtype
-from .support import needs_gradient, wanted_dtypes
+from .support import cast_for_autocast, needs_gradient, wanted_dtypes
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], cast_input: Tensor, cast_weight: Tensor) -> None:
+    wants_input, wants_weight = ctx.needs_input_grad[:2]
+    ctx.save_for_backward(
+        cast_input if wants_weight else None, cast_weight if wants_input else None
+    )
+    ctx.dtypes = wanted_dtypes(ctx, *inputs)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         output, cast_input, cast_weight = _C.linear_forward(input, weight, bias, autocast_dtype())
-        wants_input, wants_weight, _ = ctx.needs_input_grad
-        ctx.save_for_backward(
-            cast_input if wants_weight else None, cast_weight if wants_input else None
-        )
-        ctx.dtypes = wanted_dtypes(ctx, input, weight, bias)
+        _save(ctx, (input, weight, bias), cast_input, cast_weight)
         return output
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor, kernels: Any = _C) -> tuple[Tensor | None, ...]:
         _C.refuse_double_backward()
         input, weight = ctx.saved_tensors
-        return _C.linear_backward(grads[0], input, weight, *ctx.dtypes)
+        return kernels.linear_backward(grads[0], input, weight, *ctx.dtypes)
+
+
+torch.library.register_autograd(
+    operators.linear_forward,
+    partial(_Linear.backward, kernels=operators),
+    setup_context=lambda ctx, inputs, output: _save(ctx, inputs, *inputs[:2]),
+)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -34,6 +47,9 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is not None and bias.shape != weight.shape[:1]:  # stock broadcasts such a bias
         output = linear(input, weight)
         return output + bias.expand_as(output).to(output.dtype)
+    if torch.compiler.is_compiling():
+        bias = None if bias is None else cast_for_autocast(bias)[0]
+        return operators.linear_forward(*cast_for_autocast(input, weight), bias)
     if needs_gradient((input, weight, bias)):
         return _Linear.apply(input, weight, bias)
     return _C.linear_forward(input, weight, bias, autocast_dtype())[0]

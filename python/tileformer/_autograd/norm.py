@@ -1,14 +1,21 @@
 """Layer norm."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _C
+from .._operators import kernels as operators
 from .._paths import autocast_dtype
 from .support import needs_gradient, wanted_dtypes
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
+    ctx.save_for_backward(inputs[0], output[1], inputs[1])
+    ctx.dtypes = wanted_dtypes(ctx, *inputs[:3])
 
 
 class _LayerNorm(torch.autograd.Function):
@@ -17,19 +24,25 @@ class _LayerNorm(torch.autograd.Function):
         ctx: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> Tensor:
         output, statistics = _C.layer_norm_forward(input, weight, bias, eps, True)
-        ctx.save_for_backward(input, statistics, weight)
-        ctx.dtypes = wanted_dtypes(ctx, input, weight, bias)
+        _save(ctx, (input, weight, bias), (output, statistics))
         return output
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor, kernels: Any = _C) -> tuple[Tensor | None, ...]:
         _C.refuse_double_backward()
         input, statistics, weight = ctx.saved_tensors
         input_dtype, weight_dtype, bias_dtype = ctx.dtypes
-        gradients = _C.layer_norm_backward(
+        gradients = kernels.layer_norm_backward(
             grads[0], input, statistics, weight, input_dtype is not None, weight_dtype, bias_dtype
         )
         return *gradients, None
+
+
+torch.library.register_autograd(
+    operators.layer_norm_forward,
+    partial(_LayerNorm.backward, kernels=operators),
+    setup_context=_save,
+)
 
 
 def layer_norm(
@@ -54,6 +67,8 @@ def layer_norm(
         rows = input.flatten(-len(shape))
         weight, bias = (None if vector is None else vector.flatten() for vector in (weight, bias))
         return layer_norm(rows, rows.shape[-1:], weight, bias, eps).view(input.shape)
+    if torch.compiler.is_compiling():
+        return operators.layer_norm_forward(input, weight, bias, eps)[0]
     if needs_gradient((input, weight, bias)):
         return _LayerNorm.apply(input, weight, bias, eps)
     return _C.layer_norm_forward(input, weight, bias, eps, False)[0]

@@ -1,11 +1,13 @@
 """Softmax."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _C
+from .._operators import kernels as operators
 from .._paths import autocast_dtype
 
 
@@ -17,9 +19,16 @@ class _Softmax(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+    def backward(ctx: Any, *grads: Tensor, kernels: Any = _C) -> Tensor:
         _C.refuse_double_backward()
-        return _C.softmax_backward(grads[0], ctx.saved_tensors[0])
+        return kernels.softmax_backward(grads[0], ctx.saved_tensors[0])
+
+
+torch.library.register_autograd(
+    operators.softmax_forward,
+    partial(_Softmax.backward, kernels=operators),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output),
+)
 
 
 def softmax(input: Tensor, dim: int, *, follow_autocast: bool) -> Tensor:
@@ -27,6 +36,7 @@ def softmax(input: Tensor, dim: int, *, follow_autocast: bool) -> Tensor:
         input = input.float()
     if input.dim() == 0:
         return softmax(input[None], dim, follow_autocast=False)[0]
+    apply = operators.softmax_forward if torch.compiler.is_compiling() else _Softmax.apply
     if dim in (-1, input.dim() - 1):
-        return _Softmax.apply(input)
-    return _Softmax.apply(input.movedim(dim, -1)).movedim(-1, dim).contiguous()
+        return apply(input)
+    return apply(input.movedim(dim, -1)).movedim(-1, dim).contiguous()

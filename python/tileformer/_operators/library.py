@@ -1,0 +1,23 @@
+"""Defining an operator."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """`fake` allocates what `real` returns, for symbolic sizes too. A result may be None."""
+    torch.library.define(f"tileformer::{name}", schema, tags=[torch.Tag.pt2_compliant_tag])
+    torch.library.impl(f"tileformer::{name}", "cuda", real)
+    torch.library.register_fake(f"tileformer::{name}", fake)
+    return getattr(torch.ops.tileformer, name).default
+
+
+def draw_seed(like: torch.Tensor) -> torch.Tensor:
+    """In the graph, where the compiler knows it for random: it neither merges nor redraws it."""
+    return torch.randint(2**63 - 1, (1,), device=like.device)
+
+
+def mask_gradient(grad_scores: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    return grad_scores.float().sum_to_size(mask.shape).to(mask.dtype)
