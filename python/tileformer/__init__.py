@@ -7,7 +7,7 @@ _build.check_torch_version()  # before anything loads the extension
 from . import functional  # noqa: E402
 from ._attention import MultiheadAttention  # noqa: E402
 from ._controls import strict, use_attention  # noqa: E402
-from ._convert import convert  # noqa: E402
+from ._convert import convert, revert  # noqa: E402
 from ._encoder import TransformerEncoder  # noqa: E402
 from ._explain import explain  # noqa: E402
 from ._layer import TransformerEncoderLayer  # noqa: E402
@@ -21,6 +21,7 @@ __all__ = [
     "convert",
     "explain",
     "functional",
+    "revert",
     "strict",
     "use_attention",
 ]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from . import _masks, _stock_attention
 from ._autograd.attention import attention
@@ -13,6 +14,7 @@ from ._autograd.linear import linear
 from ._masks import MaskNames, Masks, ScoreShape
 from ._nested import NestedTokens
 from ._paths import AttentionCall, choose
+from ._tracing import record_call, scripted_as
 
 _NAMES = MaskNames("key_padding_mask", "attn_mask")
 
@@ -31,6 +33,55 @@ class _Parameters(NamedTuple):
 class MultiheadAttention(nn.MultiheadAttention):
     """`torch.nn.MultiheadAttention`, with the same arguments and `state_dict`."""
 
+    def _scripted(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Stock's training path, in TorchScript."""
+        swap = self.batch_first and query.dim() == 3
+        if swap:
+            query, key, value = query.transpose(0, 1), key.transpose(0, 1), value.transpose(0, 1)
+        if is_causal and attn_mask is None:
+            attn_mask = torch.full([query.size(0), key.size(0)], float("-inf"), device=query.device)
+            attn_mask = attn_mask.to(query.dtype).triu(1)
+            is_causal = self.bias_k is None and not self.add_zero_attn
+            if key_padding_mask is not None and not key_padding_mask.is_floating_point():
+                attn_mask = attn_mask.isinf()
+        output, weights = F.multi_head_attention_forward(
+            query,
+            key,
+            value,
+            self.embed_dim,
+            self.num_heads,
+            self.in_proj_weight,
+            self.in_proj_bias,
+            self.bias_k,
+            self.bias_v,
+            self.add_zero_attn,
+            self.dropout,
+            self.out_proj.weight,
+            self.out_proj.bias,
+            self.training,
+            key_padding_mask,
+            need_weights,
+            attn_mask,
+            not self._qkv_same_embed_dim,
+            self.q_proj_weight,
+            self.k_proj_weight,
+            self.v_proj_weight,
+            average_attn_weights=average_attn_weights,
+            is_causal=is_causal,
+        )
+        return output.transpose(0, 1) if swap else output, weights
+
+    @scripted_as(_scripted)
     def forward(
         self,
         query: Tensor,
@@ -43,6 +94,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         inputs = (query, key, value)
+        if isinstance(query, Proxy) or isinstance(key, Proxy):
+            options = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
+            return record_call(self, MultiheadAttention, *inputs, *options)
         if query.is_nested or key.is_nested or value.is_nested:
             masks = (key_padding_mask, attn_mask)
             output, weights = self._attend_nested(inputs, masks, need_weights, is_causal)
@@ -122,11 +176,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         context, weights = attention(
             query, key, value, masks, kind=kind, dropout=dropout, need_weights=need_weights
         )
-        if weights is None:
-            return context, None
-        # A copy, because the backward reads the original, and its rows are padded.
-        dtype = _stock_attention.weights_dtype(query)
-        return context, weights.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        return context, None if weights is None else _stock_attention.as_stock_weights(weights)
 
     def _check_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> ScoreShape:
         batch, queries = token_shape(query, "query", self.embed_dim, self.batch_first)

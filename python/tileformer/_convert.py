@@ -1,6 +1,6 @@
 """Speeding up a model that exists."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -17,6 +17,7 @@ REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
     nn.TransformerEncoder: TransformerEncoder,
     nn.TransformerEncoderLayer: TransformerEncoderLayer,
 }
+_ORIGINALS = {ours: stock for stock, ours in REPLACEMENTS.items()}
 
 
 def convert(model: _Model, *, skip_padding: bool = False, save_memory: bool = False) -> _Model:
@@ -26,12 +27,34 @@ def convert(model: _Model, *, skip_padding: bool = False, save_memory: bool = Fa
     class, and has its children converted. The keywords turn those options on in every layer; none
     is turned off.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, but must be an nn.Module")
+    _check(model)
     for module in model.modules():
         if type(module) in REPLACEMENTS:
             module.__class__ = REPLACEMENTS[type(module)]
-        if isinstance(module, TransformerEncoderLayer):
-            module.skip_padding = module.skip_padding or skip_padding
-            module.save_memory = module.save_memory or save_memory
+    layers: list[Any] = [m for m in model.modules() if isinstance(m, TransformerEncoderLayer)]
+    for layer in layers:
+        layer.skip_padding = layer.skip_padding or skip_padding
+        layer.save_memory = layer.save_memory or save_memory
     return model
+
+
+def revert(model: _Model) -> _Model:
+    """Undoes `convert`, in place, and returns `model`, whose pickle then needs no tileformer.
+
+    Modules that were built as tileformer's are turned into `torch.nn`'s too. A subclass keeps its
+    class, and has its children reverted.
+    """
+    _check(model)
+    classes = [(module, type(module)) for module in model.modules()]
+    for module, cls in classes:
+        if cls in _ORIGINALS:
+            module.__class__ = _ORIGINALS[cls]
+        if type(module) is not cls:
+            for option in ("skip_padding", "save_memory"):
+                module.__dict__.pop(option, None)
+    return model
+
+
+def _check(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be an nn.Module")

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from . import _masks
 from ._fused import FusedLayer
@@ -9,7 +10,7 @@ from ._fusion import difference, forwards, read_parts
 from ._layer import TransformerEncoderLayer
 from ._padding import can_pack, run_packed
 from ._paths import autocast_dtype
-from ._tracing import can_leave_graph, outside_graph
+from ._tracing import can_leave_graph, outside_graph, record_call, scripted_as
 
 _NAMES = _masks.MaskNames("src_key_padding_mask", "mask")
 _PLAIN_LAYERS = forwards(TransformerEncoderLayer)
@@ -38,6 +39,24 @@ class TransformerEncoder(nn.TransformerEncoder):
         if skip_padding or save_memory:
             convert(self.layers, skip_padding=skip_padding, save_memory=save_memory)
 
+    def _scripted(
+        self,
+        src: Tensor,
+        mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool | None = None,
+    ) -> Tensor:
+        """In TorchScript. As in every graph, padded positions hold computed values."""
+        causal = False if is_causal is None else is_causal
+        for layer in self.layers:
+            src = layer(
+                src, src_mask=mask, is_causal=causal, src_key_padding_mask=src_key_padding_mask
+            )
+        if self.norm is not None:
+            src = self.norm(src)
+        return src
+
+    @scripted_as(_scripted)
     def forward(
         self,
         src: Tensor,
@@ -45,6 +64,8 @@ class TransformerEncoder(nn.TransformerEncoder):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> Tensor:
+        if isinstance(src, Proxy):
+            return record_call(self, TransformerEncoder, src, mask, src_key_padding_mask, is_causal)
         if src_key_padding_mask is not None and can_leave_graph() and self._skips_padding(src):
             forward = TransformerEncoder.forward
             return outside_graph(forward, self, src, mask, src_key_padding_mask, is_causal)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from . import _masks
 from ._attention import MultiheadAttention, token_shape
@@ -15,7 +16,7 @@ from ._nested import NestedTokens
 from ._norm import LayerNorm
 from ._padding import can_pack, run_packed, run_zeroed
 from ._paths import AttentionCall, choose
-from ._tracing import can_leave_graph, outside_graph
+from ._tracing import can_leave_graph, outside_graph, record_call, scripted_as
 
 _NAMES = MaskNames("src_key_padding_mask", "src_mask")
 
@@ -65,6 +66,29 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         self.norm1.__class__ = self.norm2.__class__ = LayerNorm
         self.skip_padding, self.save_memory = skip_padding, save_memory
 
+    def _scripted(
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        """Stock's training path, in TorchScript."""
+        padding = src_key_padding_mask
+        hidden: Tensor | None = None
+        if self.skip_padding and padding is not None:
+            hidden = padding.isneginf() if padding.is_floating_point() else padding
+            hidden = (hidden if self.self_attn.batch_first else hidden.t()).unsqueeze(-1)
+        x = src if hidden is None else src.masked_fill(hidden, 0.0)
+        if self.norm_first:
+            x = x + self._sa_block(self.norm1(x), src_mask, padding, is_causal=is_causal)
+            x = x + self._ff_block(self.norm2(x))
+        else:
+            x = self.norm1(x + self._sa_block(x, src_mask, padding, is_causal=is_causal))
+            x = self.norm2(x + self._ff_block(x))
+        return x if hidden is None else x.masked_fill(hidden, 0.0)
+
+    @scripted_as(_scripted)
     def forward(
         self,
         src: Tensor,
@@ -72,6 +96,9 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
+        if isinstance(src, Proxy):
+            masks = src_mask, src_key_padding_mask
+            return record_call(self, TransformerEncoderLayer, src, *masks, is_causal)
         padding, is_causal = src_key_padding_mask, bool(is_causal)
         packs = src.is_nested or (padding is not None and self.skip_padding and src.is_cuda)
         if packs and can_leave_graph():

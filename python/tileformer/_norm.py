@@ -2,16 +2,24 @@
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from ._autograd.norm import layer_norm
 from ._nested import NestedTokens
 from ._paths import choose
+from ._tracing import record_call, scripted_as
 
 
 class LayerNorm(nn.LayerNorm):
     """`torch.nn.LayerNorm`, with the same arguments and `state_dict`."""
 
+    def _scripted(self, input: Tensor) -> Tensor:
+        return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+    @scripted_as(_scripted)
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Proxy):
+            return record_call(self, LayerNorm, input)
         is_nested_tokens = input.is_nested and input.dim() == 3 and input.is_contiguous()
         if is_nested_tokens and len(self.normalized_shape) == 1:
             nested = NestedTokens(input)

@@ -9,7 +9,13 @@ from ._paths import autocast_dtype
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, masks: Masks, dropout: float, need_weights: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: Masks,
+    dropout: float,
+    need_weights: bool,
+    scale: float | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """On [batch, heads, length, size] tensors. Returns the context, and the weights if needed."""
     biases = [_bias(mask, query) for mask in (masks.general, masks.padding) if mask is not None]
@@ -18,9 +24,12 @@ def attend(
     bias = sum(biases[1:], biases[0]) if biases else None
     if not need_weights:
         causal = masks.causal and bias is None
-        return F.scaled_dot_product_attention(query, key, value, bias, dropout, causal), None
+        context = F.scaled_dot_product_attention(
+            query, key, value, bias, dropout, causal, scale=scale
+        )
+        return context, None
 
-    scores = (query * query.size(3) ** -0.5) @ key.mT
+    scores = (query * (query.size(3) ** -0.5 if scale is None else scale)) @ key.mT
     if bias is not None:
         scores = scores + bias
     # Unlike softmax, this gives zeros for a row that is wholly masked.
@@ -29,6 +38,11 @@ def attend(
     )
     weights = F.dropout(weights.to(weights_dtype(query)), dropout)
     return weights @ value, weights
+
+
+def as_stock_weights(weights: Tensor) -> Tensor:
+    """A copy of the kernels' weights, because the backward reads those, whose rows are padded."""
+    return weights.to(weights_dtype(weights), copy=True, memory_format=torch.contiguous_format)
 
 
 def weights_dtype(query: Tensor) -> torch.dtype:
