@@ -4,7 +4,7 @@ from . import _build
 
 _build.check_torch_version()  # before anything loads the extension
 
-from . import functional  # noqa: E402
+from . import _huggingface, functional  # noqa: E402
 from ._attention import MultiheadAttention  # noqa: E402
 from ._controls import strict, use_attention  # noqa: E402
 from ._convert import convert, revert  # noqa: E402
@@ -29,3 +29,5 @@ __all__ = [
 # Pickles name a class by its module, and must not depend on how the package is split into files.
 for _module_class in (LayerNorm, MultiheadAttention, TransformerEncoder, TransformerEncoderLayer):
     _module_class.__module__ = __name__
+
+_huggingface.offer_attention()

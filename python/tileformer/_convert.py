@@ -1,9 +1,12 @@
 """Speeding up a model that exists."""
 
+import warnings
+from types import ModuleType
 from typing import Any, TypeVar
 
 from torch import nn
 
+from . import _huggingface
 from ._attention import MultiheadAttention
 from ._encoder import TransformerEncoder
 from ._layer import TransformerEncoderLayer
@@ -32,6 +35,8 @@ def convert(model: _Model, *, skip_padding: bool = False, save_memory: bool = Fa
         if type(module) in REPLACEMENTS:
             module.__class__ = REPLACEMENTS[type(module)]
     layers: list[Any] = [m for m in model.modules() if isinstance(m, TransformerEncoderLayer)]
+    if conversion := _huggingface_conversion(model):
+        layers += conversion.convert(model)
     for layer in layers:
         layer.skip_padding = layer.skip_padding or skip_padding
         layer.save_memory = layer.save_memory or save_memory
@@ -46,6 +51,8 @@ def revert(model: _Model) -> _Model:
     """
     _check(model)
     classes = [(module, type(module)) for module in model.modules()]
+    if conversion := _huggingface_conversion(model):
+        conversion.revert(model)
     for module, cls in classes:
         if cls in _ORIGINALS:
             module.__class__ = _ORIGINALS[cls]
@@ -58,3 +65,17 @@ def revert(model: _Model) -> _Model:
 def _check(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be an nn.Module")
+
+
+def _huggingface_conversion(model: nn.Module) -> ModuleType | None:
+    if not _huggingface.has_its_modules(model):
+        return None
+    if not _huggingface.is_supported():
+        release = ".".join(map(str, _huggingface.OLDEST_RELEASE))
+        warnings.warn(
+            f"tileformer converts layers of transformers {release} or later", stacklevel=3
+        )
+        return None
+    from ._huggingface import conversion
+
+    return conversion

@@ -19,18 +19,18 @@ def forwards(*classes: type[nn.Module]) -> dict[type, Any]:
     return {cls: cls.forward for cls in classes}
 
 
-_LINEARS = forwards(nn.Linear, NonDynamicallyQuantizableLinear)
-_NORMS = forwards(LayerNorm, nn.LayerNorm)
-_DROPOUTS = forwards(nn.Dropout)
+LINEARS = forwards(nn.Linear, NonDynamicallyQuantizableLinear)
+NORMS = forwards(LayerNorm, nn.LayerNorm)
+DROPOUTS = forwards(nn.Dropout)
 _CHILDREN = {
     "self_attn": forwards(MultiheadAttention, nn.MultiheadAttention),
-    "linear1": _LINEARS,
-    "linear2": _LINEARS,
-    "norm1": _NORMS,
-    "norm2": _NORMS,
-    "dropout": _DROPOUTS,
-    "dropout1": _DROPOUTS,
-    "dropout2": _DROPOUTS,
+    "linear1": LINEARS,
+    "linear2": LINEARS,
+    "norm1": NORMS,
+    "norm2": NORMS,
+    "dropout": DROPOUTS,
+    "dropout1": DROPOUTS,
+    "dropout2": DROPOUTS,
 }
 _BLOCKS = {name: getattr(nn.TransformerEncoderLayer, name) for name in ("_sa_block", "_ff_block")}
 _ACTIVATION_MODULES = forwards(nn.ReLU, nn.GELU, nn.SiLU)
@@ -43,10 +43,18 @@ _ACTIVATION_FUNCTIONS: tuple[tuple[Any, _C.Activation], ...] = (
 _GELU_FORMS = {"none": _C.Activation.gelu, "tanh": _C.Activation.gelu_tanh}
 
 
+class Heads(NamedTuple):
+    """For a layer that has no `MultiheadAttention`: what the fused op reads from one."""
+
+    embed_dim: int
+    num_heads: int
+    batch_first: bool = True
+
+
 class Parts(NamedTuple):
     """A fusable layer, as read for one call."""
 
-    attention: nn.MultiheadAttention
+    attention: nn.MultiheadAttention | Heads
     activation: _C.Activation
     parameters: tuple[Tensor | None, ...]  # in the order of layer::Parameter
     eps: tuple[float, float]
@@ -60,15 +68,15 @@ def read_parts(layer: nn.TransformerEncoderLayer) -> Parts | str:
     reason = _why_called(layer, children)
     if reason is not None:
         return reason
-    activation = _recognise(children.get("activation") or layer.activation)
+    activation = recognise(children.get("activation") or layer.activation)
     if activation is None:
         return "the activation is hooked or not recognised"
 
     attention, norm1, norm2 = children["self_attn"], children["norm1"], children["norm2"]
-    parameters = [_read(attention, "in_proj_weight"), _read(attention, "in_proj_bias")]
+    parameters = [read(attention, "in_proj_weight"), read(attention, "in_proj_bias")]
     linears = attention._modules["out_proj"], children["linear1"], children["linear2"]
     for child in (*linears, norm1, norm2):
-        parameters += _read(child, "weight"), _read(child, "bias")
+        parameters += read(child, "weight"), read(child, "bias")
     return unusual_tensor(parameters) or Parts(
         attention,
         activation,
@@ -76,20 +84,24 @@ def read_parts(layer: nn.TransformerEncoderLayer) -> Parts | str:
         (norm1.eps, norm2.eps),
         (
             attention.dropout if attention.training else 0.0,
-            _rate(children["dropout1"]),
-            _rate(children["dropout"]),
-            _rate(children["dropout2"]),
+            rate(children["dropout1"]),
+            rate(children["dropout"]),
+            rate(children["dropout2"]),
         ),
     )
 
 
-def _why_called(layer: nn.Module, children: dict[str, Any]) -> str | None:
-    if (
+def has_global_hooks() -> bool:
+    return bool(
         module_globals._global_forward_hooks
         or module_globals._global_forward_pre_hooks
         or module_globals._global_backward_hooks
         or module_globals._global_backward_pre_hooks
-    ):
+    )
+
+
+def _why_called(layer: nn.Module, children: dict[str, Any]) -> str | None:
+    if has_global_hooks():
         return "a global module hook is registered"
     for name, block in _BLOCKS.items():
         if name in layer.__dict__ or getattr(type(layer), name) is not block:
@@ -100,9 +112,9 @@ def _why_called(layer: nn.Module, children: dict[str, Any]) -> str | None:
             return f"{name} {change}"
 
     attention = children["self_attn"]
-    if type(attention._modules.get("out_proj")) not in _LINEARS:
+    if type(attention._modules.get("out_proj")) not in LINEARS:
         return "self_attn.out_proj is replaced or parametrized"
-    has_extra_keys = attention.add_zero_attn or _read(attention, "bias_k") is not None
+    has_extra_keys = attention.add_zero_attn or read(attention, "bias_k") is not None
     if has_extra_keys or not attention._qkv_same_embed_dim:
         return "self_attn has kdim, vdim, add_bias_kv or add_zero_attn"
     for name in ("norm1", "norm2"):
@@ -111,14 +123,14 @@ def _why_called(layer: nn.Module, children: dict[str, Any]) -> str | None:
     return None
 
 
-def difference(child: Any, plain_classes: dict[type, Any]) -> str | None:
+def difference(child: Any, plain_classes: dict[type, Any], idle_hooks: int = 0) -> str | None:
     """How calling `child` could differ from what its plain class does."""
     cls = type(child)
     if cls not in plain_classes:
         return f"is a {cls.__name__}"
     state = child.__dict__
     if (
-        state["_forward_hooks"]
+        (state["_forward_hooks"] and len(state["_forward_hooks"]) > idle_hooks)
         or state["_forward_pre_hooks"]
         or state["_backward_hooks"]
         or state["_backward_pre_hooks"]
@@ -129,7 +141,7 @@ def difference(child: Any, plain_classes: dict[type, Any]) -> str | None:
     return None
 
 
-def _recognise(activation: Any) -> _C.Activation | None:
+def recognise(activation: Any) -> _C.Activation | None:
     for function, kind in _ACTIVATION_FUNCTIONS:
         if activation is function:
             return kind
@@ -140,10 +152,10 @@ def _recognise(activation: Any) -> _C.Activation | None:
     return _C.Activation.relu if isinstance(activation, nn.ReLU) else _C.Activation.silu
 
 
-def _read(module: nn.Module, name: str) -> Tensor | None:
+def read(module: nn.Module, name: str) -> Tensor | None:
     parameters = module._parameters
     return parameters[name] if name in parameters else getattr(module, name)
 
 
-def _rate(dropout: nn.Dropout) -> float:
+def rate(dropout: nn.Dropout) -> float:
     return dropout.p if dropout.training else 0.0

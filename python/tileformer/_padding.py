@@ -35,7 +35,7 @@ def run_packed(layers: Sequence[FusedLayer], src: Tensor, padding: Tensor) -> Te
             f"but must be on the input's device, {src.device}"
         )
     plan = _plans.get(padding, lambda: _C.plan_packing(arranged))
-    if plan.tokens == padding.numel():
+    if plan.tokens == arranged.numel():
         for layer in layers:
             src = layer.run(src)
         return src

@@ -25,6 +25,11 @@ def stock_training_path():
         torch.backends.mha.set_fastpath_enabled(enabled)
 
 
+def same_operators_off_the_gpu(device):
+    """There both sides run PyTorch's attention, and its backends differ in accuracy."""
+    return contextlib.nullcontext() if device == "cuda" else stock_training_path()
+
+
 def assert_accurate(ours, stock, reference, precision, stock_reference=None):
     """Each argument maps names to tensors. Stock may have a reference of its own."""
     stock_reference = stock_reference or reference

@@ -1,0 +1,125 @@
+"""Where each family of models keeps the parts of an encoder layer, and reading them for a call."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import activations
+
+from .. import _C, _fusion
+from .._fusion import Heads, Parts, difference, forwards
+from .._paths import unusual_tensor
+from .attention import NAME, is_requested
+
+PLAIN_ATTENTION = (NAME, "sdpa", "eager")  # the others may have rules of their own
+_ACTIVATIONS = {
+    activations.GELUActivation: _C.Activation.gelu,
+    activations.GELUTanh: _C.Activation.gelu_tanh,
+    activations.NewGELUActivation: _C.Activation.gelu_tanh,
+    activations.SiLUActivation: _C.Activation.silu,
+}
+_ACTIVATION_MODULES = forwards(*_ACTIVATIONS)
+
+
+class Anatomy:
+    """Each argument but `norm_first` holds paths from the layer, as in `get_submodule`."""
+
+    def __init__(
+        self,
+        containers: Mapping[str, type[nn.Module]],  # a parent before its children
+        attention: str,
+        linears: tuple[str, str, str, str, str, str],  # query, key, value, output, up and down
+        activation: str,
+        norms: tuple[str, str],
+        dropouts: tuple[str | None, str | None, str],  # of the probabilities, and after each block
+        norm_first: bool = False,
+    ) -> None:
+        self.attention, self.linears, self.norms = attention, linears, norms
+        self.dropouts, self.norm_first = dropouts, norm_first
+        self.activation = activation.rsplit(".", 1)
+        plain = {
+            **{path: forwards(cls) for path, cls in containers.items()},
+            **dict.fromkeys(linears, _fusion.LINEARS),
+            **dict.fromkeys(norms, _fusion.NORMS),
+            **dict.fromkeys(filter(None, dropouts), _fusion.DROPOUTS),
+        }
+        self.walk = [_Step(path, *path.rpartition(".")[::2], plain[path]) for path in plain]
+
+
+class _Step(NamedTuple):
+    path: str
+    parent: str
+    name: str
+    plain_classes: dict[type, Any]
+
+
+def is_only_recorded(module: nn.Module, plain_classes: dict[type, Any]) -> bool:
+    """Whether it is plain but for the hooks that record outputs, which stay once installed."""
+    hooks = module._forward_hooks.values()
+    return difference(module, plain_classes, len(hooks)) is None and all(
+        getattr(hook, "__name__", "") == "output_capturing_hook" for hook in hooks
+    )
+
+
+def read_parts(layer: nn.Module, anatomy: Anatomy, arguments: dict[str, Any]) -> Parts | str:
+    """The layer's parts, or the reason why its children must be called."""
+    if _fusion.has_global_hooks():
+        return "a global module hook is registered"
+    found: dict[str, Any] = {"": layer}
+    for path, parent, name, plain_classes in anatomy.walk:
+        child = found[path] = found[parent]._modules.get(name)
+        change = difference(child, plain_classes)
+        if change == "has a hook" and is_only_recorded(child, plain_classes):
+            continue
+        if change is not None:
+            return f"{path} {change}"
+    attention = found[anatomy.attention]
+    if attention.config._attn_implementation not in PLAIN_ATTENTION:
+        return f"attn_implementation is {attention.config._attn_implementation}"
+    if is_requested("output_attentions", attention.config, arguments):
+        return "output_attentions=True asks for the probabilities"
+    activation = _recognise(getattr(found[anatomy.activation[0]], anatomy.activation[1]))
+    if activation is None:
+        return "the activation is hooked or not recognised"
+
+    norms = [found[path] for path in anatomy.norms]
+    owners = [*(found[path] for path in anatomy.linears), *norms]
+    tensors: list[Any] = [_fusion.read(owner, n) for owner in owners for n in ("weight", "bias")]
+    weights, biases, width = tensors[0:6:2], tensors[1:6:2], norms[0].normalized_shape[-1]
+    head_size = getattr(attention, "attention_head_size", None) or attention.head_dim
+    reason = unusual_tensor(tensors) or _why_unusual(attention, head_size, width, weights, biases)
+    if reason is not None:
+        return reason
+    if arguments.get("is_causal") or attention.is_causal:
+        return "the attention is causal"
+    probabilities, first, second = (
+        _fusion.rate(found[path]) if path else 0.0 for path in anatomy.dropouts
+    )
+    if anatomy.dropouts[0] is None and attention.training:
+        probabilities = attention.attention_dropout
+    return Parts(
+        Heads(width, width // head_size),
+        activation,
+        (torch.cat(weights), None if biases[0] is None else torch.cat(biases), *tensors[6:]),
+        (norms[0].eps, norms[1].eps),
+        (probabilities if attention.training else 0.0, first, 0.0, second),
+    )
+
+
+def _why_unusual(
+    attention: Any, head_size: int, width: int, weights: list[Tensor], biases: list[Tensor | None]
+) -> str | None:
+    if any(weight.shape != (width, width) for weight in weights) or width % head_size:
+        return "the heads do not add up to the width"
+    if (biases[0] is None) != (biases[1] is None) or (biases[0] is None) != (biases[2] is None):
+        return "only some of query, key and value have a bias"
+    if attention.scaling != head_size**-0.5:
+        return "the scores have a scale of their own"
+    return None
+
+
+def _recognise(activation: Any) -> _C.Activation | None:
+    if difference(activation, _ACTIVATION_MODULES) is None:
+        return _ACTIVATIONS[type(activation)]
+    return _fusion.recognise(activation)

@@ -1,0 +1,227 @@
+"""Hugging Face models after `convert`, and `attn_implementation="tileformer"`."""
+
+import copy
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import tileformer
+from support.accuracy import (
+    assert_accurate,
+    assert_identical,
+    same_operators_off_the_gpu,
+    stock_training_path,
+)
+from support.huggingface import FAMILIES, RealTokens, build, inputs_for, transformers
+from support.layers import run_module
+from support.profiling import kernels_of
+
+each_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+def run(model, inputs, **options):
+    inputs = dict(inputs)
+    return run_module(RealTokens(model), inputs.pop("attention_mask"), **inputs, **options)
+
+
+def check(stock, ours, inputs, autocast=None):
+    with same_operators_off_the_gpu(ours.device.type):
+        results = run(ours, inputs, autocast=autocast)
+    with stock_training_path():
+        peer = run(stock, inputs, autocast=autocast)
+        exact = run(copy.deepcopy(stock).double(), inputs, cast=torch.float64)
+    # Softmax ignores the keys' bias, so its gradient is rounding error alone, and has no scale. It
+    # is judged together with the queries', as it is in `in_proj_bias`.
+    for tensors in (results, peer, exact):
+        for key, query in (("key", "query"), ("k_lin", "q_lin"), ("k_proj", "q_proj")):
+            for name in [name for name in tensors if name.endswith(f"{key}.bias")]:
+                tensors[name] = torch.cat([tensors[name], tensors[name.replace(key, query)]])
+    assert_accurate(results, peer, exact, autocast or torch.float32)
+
+
+def twins(family, device, *, skip_padding=False, save_memory=False, **options):
+    stock = build(family, device, **options)
+    ours = copy.deepcopy(stock)
+    return stock, tileformer.convert(ours, skip_padding=skip_padding, save_memory=save_memory)
+
+
+def layer_rows(model, inputs, **options):
+    report = tileformer.explain(model, **inputs, **options)
+    return [row for row in report if row.module.endswith(("Layer", "Block"))]
+
+
+@each_family
+@pytest.mark.parametrize("lean", [False, True], ids=["plain", "skip_padding-save_memory"])
+def test_results_and_gradients(device, family, lean):
+    stock, ours = twins(family, device, skip_padding=lean, save_memory=lean)
+    inputs = inputs_for(family, device)
+    check(stock, ours, inputs)
+    if device == "cuda":
+        check(stock, ours, inputs, torch.bfloat16)
+        assert [row.path for row in layer_rows(ours, inputs)] == ["fused"] * 2
+
+
+@each_family
+def test_each_dropout_rate_reaches_its_site(family):
+    from tileformer._huggingface.anatomy import read_parts
+
+    ours = twins(family, "cpu", dropout=0.25)[1]
+    layer = next(module for module in ours.modules() if hasattr(module, "anatomy"))
+    after_attention = 0.0 if family == "DistilBert" else 0.25
+    assert read_parts(layer, layer.anatomy, {}).dropout == (0.25, after_attention, 0.0, 0.25)
+    assert read_parts(layer.eval(), layer.anatomy, {}).dropout == (0.0,) * 4
+
+
+@pytest.mark.parametrize("activation", ["gelu_new", "gelu_pytorch_tanh", "silu", "quick_gelu"])
+def test_activations(device, activation):
+    stock, ours = twins("Bert", device, hidden_act=activation)
+    check(stock, ours, inputs := inputs_for("Bert", device))
+    if device == "cuda":
+        expected = "composed" if activation == "quick_gelu" else "fused"
+        assert layer_rows(ours, inputs)[0].path == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_a_mask_of_four_axes(device, dtype):
+    stock, ours = twins("Bert", device, skip_padding=True)
+    mask = torch.randn(3, 1, 17, 17, device=device)
+    inputs = inputs_for("Bert", device)
+    inputs["attention_mask"] = mask > -1 if dtype is torch.bool else mask
+    torch.testing.assert_close(ours(**inputs)[0], stock(**inputs)[0], atol=1e-4, rtol=1e-4)
+
+
+@each_family
+def test_hidden_states_and_attentions(device, family):
+    stock, ours = twins(family, device, attn_implementation="eager")
+    inputs = inputs_for(family, device)
+    for output in ("hidden_states", "attentions"):
+        results = [model(**inputs, **{f"output_{output}": True})[output] for model in (ours, stock)]
+        assert len(results[0]) == (3 if output == "hidden_states" else 2)
+        torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    if device == "cuda":  # although the recording hooks have stayed
+        assert [row.path for row in layer_rows(ours, inputs)] == ["fused"] * 2
+
+
+def test_skip_padding_gives_zeros_in_every_layers_output(device):
+    ours, inputs = twins("Bert", device, skip_padding=True)[1], inputs_for("Bert", device)
+    states = ours(**inputs, output_hidden_states=True).hidden_states
+    assert len(states) == 3
+    torch.testing.assert_close(ours(**inputs).last_hidden_state, states[-1])
+    for state in states[1:]:
+        assert torch.equal(state.any(-1), inputs["attention_mask"].bool())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["Bert", "DistilBert"])
+def test_an_encoder_packs_once(family):
+    ours, inputs = twins(family, "cuda", skip_padding=True)[1], inputs_for(family, "cuda")
+    with kernels_of() as names:
+        ours(**inputs)
+    assert sum("rank_tokens" in name for name in names) == 1
+    assert sum("move_tokens" in name for name in names) == 2
+
+
+def test_hooks_on_children_fire(device):
+    stock, ours = twins("Bert", device)
+    for model in (stock, ours):
+        model.encoder.layer[1].attention.self.value.register_forward_hook(lambda _, __, y: 2 * y)
+    check(stock, ours, inputs_for("Bert", device))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(device, reentrant):
+    ours, inputs = twins("Bert", device, dropout=0.1)[1], inputs_for("Bert", device)
+    gradients = []
+    for _ in range(2):
+        torch.manual_seed(1)
+        ours.zero_grad()
+        ours(**inputs).pooler_output.sum().backward()
+        gradients.append({name: parameter.grad for name, parameter in ours.named_parameters()})
+        ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_identical(*gradients)
+
+
+def test_compiles_as_one_graph(device):
+    ours, inputs = twins("Bert", device)[1], inputs_for("Bert", device)
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(**inputs)[0], ours(**inputs)[0])
+
+
+@each_family
+def test_what_is_saved_loads_in_plain_transformers(family, tmp_path):
+    stock, ours = twins(family, "cpu")
+    stock.save_pretrained(tmp_path / "stock")
+    ours.save_pretrained(tmp_path / "ours")
+    for name in ("config.json", "model.safetensors"):
+        assert (tmp_path / "ours" / name).read_bytes() == (tmp_path / "stock" / name).read_bytes()
+
+
+@each_family
+def test_pickle_and_revert(family):
+    stock, ours = twins(family, "cpu", skip_padding=True, attn_implementation="eager")
+    twin = pickle.loads(pickle.dumps(ours))
+    assert sum(getattr(module, "skip_padding", False) for module in twin.modules()) == 2
+    assert b"tileformer" not in pickle.dumps(tileformer.revert(twin))
+    assert twin.config._attn_implementation == "eager"
+    assert [type(m) for m in twin.modules()] == [type(m) for m in stock.modules()]
+
+
+def test_a_decoder_keeps_its_layers():
+    stock, ours = twins("Bert", "cpu", is_decoder=True)
+    assert type(ours.encoder.layer[0]) is type(stock.encoder.layer[0])
+    assert type(ours.embeddings.LayerNorm) is not nn.LayerNorm
+
+
+OTHERS = {
+    "Llama": {"hidden_size": 64, "intermediate_size": 64, "num_key_value_heads": 2},
+    "T5": {
+        "num_decoder_layers": 2,
+        "d_model": 64,
+        "d_kv": 16,
+        "d_ff": 64,
+        "dropout_rate": 0.0,
+        "decoder_start_token_id": 0,
+    },
+}
+
+
+@pytest.mark.parametrize("family", OTHERS)
+def test_other_models_can_ask_for_the_attention(device, family):
+    config = transformers.AutoConfig.for_model(
+        family.lower(), vocab_size=50, num_hidden_layers=2, num_attention_heads=4, **OTHERS[family]
+    )
+    auto = (
+        transformers.AutoModelForSeq2SeqLM if family == "T5" else transformers.AutoModelForCausalLM
+    )
+    stock, ours = (
+        auto.from_config(copy.deepcopy(config), attn_implementation=name).to(device).eval()
+        for name in ("eager", "tileformer")
+    )
+    ours.load_state_dict(stock.state_dict())
+    for lengths in ((17, 17), (17, 6)):
+        inputs = inputs_for(family, device, lengths)
+        logits = [model(**inputs, labels=inputs["input_ids"]).logits for model in (ours, stock)]
+        torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
+    inputs["attention_mask"] = inputs["attention_mask"].flip(1)
+    options = {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
+    assert torch.equal(ours.generate(**inputs, **options), stock.generate(**inputs, **options))
+
+
+def test_what_the_attention_lacks_is_refused():
+    attend, x = transformers.AttentionInterface()["tileformer"], torch.ones(1, 1, 2, 8)
+    with pytest.raises(ValueError, match="softcap"):
+        attend(nn.Module(), x, x, x, None, softcap=30.0)
+
+
+def test_importing_tileformer_first_or_last():
+    registered = "assert 'tileformer' in transformers.AttentionInterface()"
+    alone = "import sys, tileformer; assert not {'transformers', 'torch._dynamo'} & {*sys.modules}"
+    for program in (
+        f"{alone}; import transformers; {registered}",
+        f"import transformers.modeling_utils, tileformer; {registered}",
+    ):
+        subprocess.run([sys.executable, "-c", program], check=True)

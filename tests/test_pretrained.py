@@ -1,0 +1,85 @@
+"""A pretrained model, whose outliers random weights lack.
+
+TILEFORMER_TEST_MODEL is its name on the Hugging Face Hub, or its folder.
+"""
+
+import copy
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tileformer
+from support.accuracy import assert_accurate, same_operators_off_the_gpu, stock_training_path
+from support.huggingface import transformers
+from support.layers import PRECISIONS
+
+MODEL = os.environ.get("TILEFORMER_TEST_MODEL", "sentence-transformers/all-MiniLM-L6-v2")
+WEATHER = [
+    "Heavy rain is expected across the north by Tuesday evening.",
+    "It snowed all night.",
+    "The fog lifted at noon, and the afternoon turned warm and clear, with a light wind.",
+    "A storm is coming!",
+    "Temperatures will fall below freezing, so roads may be icy in the morning.",
+    "We had three weeks of sunshine without a single cloud.",
+]
+COOKING = [
+    "Chop two onions and fry them slowly in butter until they are soft.",
+    "The soup needs salt.",
+    "Leave the dough to rise for an hour, then brush it with egg and bake it at 220 degrees.",
+    "Is dinner ready?",
+    "She grilled the fish with lemon, garlic and a little olive oil.",
+    "Whisk the cream and sugar together.",
+]
+
+
+def load(auto, device, **options):
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+        model = auto.from_pretrained(MODEL, dtype=torch.float32, **options)
+    except OSError as error:
+        pytest.skip(f"{MODEL} cannot be loaded: {error}")
+    sentences = [*WEATHER, *COOKING, " ".join(WEATHER), " ".join(COOKING)]
+    return model.to(device), tokenizer(sentences, padding=True, return_tensors="pt").to(device)
+
+
+@torch.no_grad()
+def embed(model, batch, autocast=None):
+    with torch.autocast(model.device.type, autocast, enabled=autocast is not None):
+        states = model(**batch).last_hidden_state
+    real = states * batch["attention_mask"][..., None]
+    return {"tokens": real, "embeddings": F.normalize(real.double().sum(1), dim=1)}
+
+
+@pytest.mark.parametrize("skip_padding", [False, True])
+def test_embeddings(device, skip_padding):
+    model, batch = load(transformers.AutoModel, device)
+    for dtype, autocast in PRECISIONS.values() if device == "cuda" else [PRECISIONS["fp32"]]:
+        stock = copy.deepcopy(model).to(dtype)
+        ours = tileformer.convert(copy.deepcopy(stock), skip_padding=skip_padding)
+        with same_operators_off_the_gpu(device):
+            results = embed(ours, batch, autocast)
+        with stock_training_path():
+            peer, exact = embed(stock, batch, autocast), embed(stock.double(), batch)
+        assert_accurate(results, peer, exact, autocast or dtype)
+
+
+def test_fine_tuning_follows_stock(device):
+    rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    stock, batch = load(transformers.AutoModelForSequenceClassification, device, **rates)
+    ours = tileformer.convert(copy.deepcopy(stock), skip_padding=True, save_memory=True)
+    labels = torch.tensor([0] * len(WEATHER) + [1] * len(COOKING) + [0, 1], device=device)
+    on_gpu, curves = device == "cuda", []
+    for model in (ours, stock):
+        optimizer, losses = torch.optim.AdamW(model.train().parameters(), 2e-4), []
+        for _ in range(20 if on_gpu else 3):
+            with torch.autocast("cuda", torch.bfloat16, enabled=on_gpu):
+                loss = model(**batch, labels=labels).loss
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        curves.append(losses)
+    assert curves[0] == pytest.approx(curves[1], abs=0.01)
+    assert curves[0][-1] < curves[0][0] - 0.02
