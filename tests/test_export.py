@@ -141,6 +141,18 @@ def test_a_scripted_layer_keeps_is_causal_and_skip_padding(batch_first):
         torch.testing.assert_close(scripted(*inputs), layer(*inputs))
 
 
+@pytest.mark.parametrize("gradients", [False, True])
+def test_a_scripted_stack_treats_padded_positions_as_the_eager_one_does(gradients):
+    stack, (x, _, padding) = (
+        tileformer.TransformerEncoder(our_layer("cpu"), 2),
+        batch_of(3, 9, "cpu"),
+    )
+    with torch.set_grad_enabled(gradients):
+        output = torch.jit.script(stack.eval())(x, None, padding)
+        torch.testing.assert_close(output, stack(x, None, padding))
+    assert output[padding].any() == gradients
+
+
 def test_scripted_attention():
     attention = tileformer.MultiheadAttention(16, 2, kdim=8, vdim=4, add_bias_kv=True)
     inputs = torch.randn(5, 3, 16), torch.randn(7, 3, 8), torch.randn(7, 3, 4)

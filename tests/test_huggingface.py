@@ -145,10 +145,21 @@ def test_gradient_checkpointing(device, reentrant):
     assert_identical(*gradients)
 
 
-def test_compiles_as_one_graph(device):
-    ours, inputs = twins("Bert", device)[1], inputs_for("Bert", device)
-    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
+@pytest.mark.parametrize("skip_padding", [False, True])
+def test_compiles(device, skip_padding):
+    torch.compiler.reset()
+    ours, inputs = twins("Bert", device, skip_padding=skip_padding)[1], inputs_for("Bert", device)
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=not skip_padding)
     torch.testing.assert_close(compiled(**inputs)[0], ours(**inputs)[0])
+
+
+def test_export_with_changing_shapes(device):
+    ours, dims = twins("Bert", device, skip_padding=True)[1].eval(), torch.export.Dim.DYNAMIC
+    example, inputs = inputs_for("Bert", device), inputs_for("Bert", device, (9, 2))
+    shapes = {name: {0: dims, 1: dims} for name in example}
+    program = torch.export.export(ours, (), example, dynamic_shapes=shapes)
+    inputs = {name: tensor[:, :9] for name, tensor in inputs.items()}
+    torch.testing.assert_close(program.module()(**inputs)[0], ours(**inputs)[0])
 
 
 @each_family

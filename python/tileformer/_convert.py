@@ -71,10 +71,8 @@ def _huggingface_conversion(model: nn.Module) -> ModuleType | None:
     if not _huggingface.has_its_modules(model):
         return None
     if not _huggingface.is_supported():
-        release = ".".join(map(str, _huggingface.OLDEST_RELEASE))
-        warnings.warn(
-            f"tileformer converts layers of transformers {release} or later", stacklevel=3
-        )
+        message = f"tileformer converts the layers of transformers {_huggingface.RELEASES} only"
+        warnings.warn(message, stacklevel=3)
         return None
     from ._huggingface import conversion
 

@@ -46,12 +46,16 @@ class TransformerEncoder(nn.TransformerEncoder):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> Tensor:
-        """In TorchScript. As in every graph, padded positions hold computed values."""
-        causal = False if is_causal is None else is_causal
+        """The same, in TorchScript."""
+        padding, causal = src_key_padding_mask, False if is_causal is None else is_causal
         for layer in self.layers:
-            src = layer(
-                src, src_mask=mask, is_causal=causal, src_key_padding_mask=src_key_padding_mask
-            )
+            src = layer(src, src_mask=mask, is_causal=causal, src_key_padding_mask=padding)
+        is_inference = not (self.training or src.requires_grad or torch.is_autocast_enabled())
+        would_nest = self.use_nested_tensor and is_inference and src.dim() == 3 and mask is None
+        if padding is not None and would_nest:
+            if not padding.is_floating_point():
+                padding = torch.where(padding, float("-inf"), 0.0)
+            src = src.masked_fill(_right_padding(padding).unsqueeze(-1), 0.0)
         if self.norm is not None:
             src = self.norm(src)
         return src

@@ -10,14 +10,14 @@ from typing import Any
 
 from torch import nn
 
-OLDEST_RELEASE = (5, 17)
+RELEASES = "5.17 to 5.x"
 _HOME_OF_THE_REGISTRY = "transformers.modeling_utils"
 
 
 def is_supported() -> bool:
-    """For a `transformers` that has been imported. Its layers changed shape in that release."""
+    """For a `transformers` that has been imported. These are the releases whose layers it knows."""
     release = sys.modules["transformers"].__version__.split(".")[:2]
-    return tuple(map(int, release)) >= OLDEST_RELEASE
+    return (5, 17) <= tuple(map(int, release)) < (6,)
 
 
 def has_its_modules(model: nn.Module) -> bool:

@@ -63,9 +63,11 @@ def is_only_recorded(module: nn.Module, plain_classes: dict[type, Any]) -> bool:
 
 
 def read_parts(layer: nn.Module, anatomy: Anatomy, arguments: dict[str, Any]) -> Parts | str:
-    """The layer's parts, or the reason why its children must be called."""
+    """The layer's parts, yet to be `joined`, or the reason why its children must be called."""
     if _fusion.has_global_hooks():
         return "a global module hook is registered"
+    if "feed_forward_chunk" in layer.__dict__:
+        return "feed_forward_chunk is overridden"
     found: dict[str, Any] = {"": layer}
     for path, parent, name, plain_classes in anatomy.walk:
         child = found[path] = found[parent]._modules.get(name)
@@ -79,6 +81,11 @@ def read_parts(layer: nn.Module, anatomy: Anatomy, arguments: dict[str, Any]) ->
         return f"attn_implementation is {attention.config._attn_implementation}"
     if is_requested("output_attentions", attention.config, arguments):
         return "output_attentions=True asks for the probabilities"
+    if attention.is_causal or arguments.get("is_causal"):
+        return "the attention is causal"
+    for name in ("past_key_values", "position_bias"):
+        if arguments.get(name) is not None:
+            return f"{name} is given"
     activation = _recognise(getattr(found[anatomy.activation[0]], anatomy.activation[1]))
     if activation is None:
         return "the activation is hooked or not recognised"
@@ -91,20 +98,24 @@ def read_parts(layer: nn.Module, anatomy: Anatomy, arguments: dict[str, Any]) ->
     reason = unusual_tensor(tensors) or _why_unusual(attention, head_size, width, weights, biases)
     if reason is not None:
         return reason
-    if arguments.get("is_causal") or attention.is_causal:
-        return "the attention is causal"
-    probabilities, first, second = (
-        _fusion.rate(found[path]) if path else 0.0 for path in anatomy.dropouts
-    )
-    if anatomy.dropouts[0] is None and attention.training:
-        probabilities = attention.attention_dropout
+    dropouts = [found[path] if path else None for path in anatomy.dropouts]
+    # Attention does not call its dropout, and so follows its own `.training`.
+    on_probabilities = attention.attention_dropout if dropouts[0] is None else dropouts[0].p
+    first, second = (0.0 if dropout is None else _fusion.rate(dropout) for dropout in dropouts[1:])
     return Parts(
         Heads(width, width // head_size),
         activation,
-        (torch.cat(weights), None if biases[0] is None else torch.cat(biases), *tensors[6:]),
+        tuple(tensors),
         (norms[0].eps, norms[1].eps),
-        (probabilities if attention.training else 0.0, first, 0.0, second),
+        (on_probabilities if attention.training else 0.0, first, 0.0, second),
     )
+
+
+def joined(parts: Parts) -> Parts:
+    """With one projection for the query, key and value, as the fused op takes them."""
+    tensors: Any = parts.parameters
+    bias = None if tensors[1] is None else torch.cat(tensors[1:6:2])
+    return parts._replace(parameters=(torch.cat(tensors[0:6:2]), bias, *tensors[6:]))
 
 
 def _why_unusual(

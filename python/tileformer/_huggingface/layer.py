@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from .._fused import FusedLayer
-from .._fusion import Parts, difference
+from .._fusion import Parts
 from .._masks import MaskNames, Masks
 from .._padding import can_pack, run_packed, run_zeroed
 from .._paths import KERNEL_DTYPES, AttentionCall, choose
 from .._tracing import can_leave_graph, outside_graph
-from .anatomy import Anatomy, is_only_recorded, read_parts
+from .anatomy import Anatomy, is_only_recorded, joined, read_parts
 from .attention import is_requested
 
 _NAMES = MaskNames("attention_mask", "attention_mask")
@@ -47,8 +47,6 @@ class Layer(nn.Module):
         parts: Parts | str
         if masks is None or x.dim() != 3:
             parts = "the input or the mask does not have its usual form"
-        elif arguments.get("past_key_values") is not None:
-            parts = "there is a cache"
         else:
             parts = read_parts(self, self.anatomy, arguments)
         if masks is None or isinstance(parts, str):
@@ -58,7 +56,9 @@ class Layer(nn.Module):
         choice = choose(x, masks[:2], module=self, attention=call, path="fused")
         if choice.path == "stock":
             return None
-        return FusedLayer(parts, masks, choice.attention, self.anatomy.norm_first, self.save_memory)
+        return FusedLayer(
+            joined(parts), masks, choice.attention, self.anatomy.norm_first, self.save_memory
+        )
 
 
 def run_together(
@@ -73,9 +73,7 @@ def run_together(
     if not (layers and x.is_cuda and _is_padding(mask, x)):
         return None
     for layer in layers:
-        is_plain = difference(layer, plain_classes) is None or is_only_recorded(
-            layer, plain_classes
-        )
+        is_plain = is_only_recorded(layer, plain_classes)
         if not (is_plain and layer.skip_padding) or (
             layer.gradient_checkpointing and layer.training
         ):
