@@ -6,10 +6,10 @@ Run it as `python -m benchmarks.huggingface`. The weights are random, so nothing
 import argparse
 import copy
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import BertConfig, BertForSequenceClassification
 
 import tileformer
@@ -37,13 +37,15 @@ def training_step(model: nn.Module, batch: dict[str, Tensor]) -> Callable[[], No
     return step
 
 
-def check_agreement(models: dict[str, Any], batch: dict[str, Tensor]) -> None:
-    with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
-        expected, *others = (model.eval()(**batch).logits.float() for model in models.values())
-    for logits in others:
-        torch.testing.assert_close(logits, expected, atol=0.05, rtol=0.05)
-    for model in models.values():
-        model.train()
+@torch.no_grad()
+def check_agreement(stock: nn.Module, ours: nn.Module, batch: dict[str, Tensor]) -> None:
+    """Without dropout. Math attention spares the seconds in which cuDNN would build kernels."""
+    with torch.autocast("cuda", torch.bfloat16):
+        with sdpa_kernel(SDPBackend.MATH):
+            expected = stock.eval()(**batch).logits
+        torch.testing.assert_close(ours.eval()(**batch).logits, expected, atol=0.05, rtol=0)
+    stock.train()
+    ours.train()
 
 
 def main() -> None:
@@ -63,23 +65,23 @@ def main() -> None:
             padded: make_batch(arguments.batch, arguments.length, config.vocab_size, padded=padded)
             for padded in (False, True)
         }
-    models = {
-        "sdpa": stock,
-        "convert": tileformer.convert(copy.deepcopy(stock)),
-        "skip_padding": tileformer.convert(copy.deepcopy(stock), skip_padding=True),
-    }
     print(
         f"BertForSequenceClassification, base, on {torch.cuda.get_device_name()}: forward and "
         f"backward under bfloat16 autocast, batch {arguments.batch}, length {arguments.length}"
     )
+    ours = copy.deepcopy(stock)
     for padded, batch in batches.items():
+        tileformer.convert(ours, skip_padding=padded)
         with tileformer.strict():
-            check_agreement(models, batch)
-            seconds = race({name: training_step(model, batch) for name, model in models.items()})
-        columns = (
-            f"{name} {1e3 * s:.1f} ms ({seconds['sdpa'] / s:.2f}x)" for name, s in seconds.items()
+            check_agreement(stock, ours, batch)
+            steps = {"sdpa": training_step(stock, batch), "ours": training_step(ours, batch)}
+            seconds = race(steps)
+        print(
+            f"{'half padding, skip_padding' if padded else 'no padding':28}"
+            f"sdpa {1e3 * seconds['sdpa']:.1f} ms, converted {1e3 * seconds['ours']:.1f} ms: "
+            f"{seconds['sdpa'] / seconds['ours']:.2f}x",
+            flush=True,
         )
-        print(f"{'half padding' if padded else 'no padding':14}" + "   ".join(columns), flush=True)
 
 
 if __name__ == "__main__":

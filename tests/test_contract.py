@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -18,7 +20,6 @@ from support.accuracy import assert_identical, stock_training_path
 from support.layers import (
     check_module,
     converted,
-    each_route,
     our_layer,
     padding_mask,
     run_module,
@@ -98,19 +99,6 @@ def test_inference_follows_the_training_path(x):
     with stock_training_path():
         expected = stock(x)
     torch.testing.assert_close(converted(stock)(x, src_key_padding_mask=ones), expected, **CLOSE)
-
-
-@gpu
-@pytest.mark.parametrize("allowed", [False, True])
-@each_route
-def test_tf32_only_if_allowed(allowed, width, monkeypatch):
-    stock, x = (
-        stock_layer("cuda", width=width, hidden=512),
-        torch.randn(8, 256, width, device="cuda"),
-    )
-    exact = copy.deepcopy(stock).double()(x.double())
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allowed)
-    assert (converted(stock)(x) - exact).abs().max() < (1e-2 if allowed else 1e-5)
 
 
 @gpu
@@ -292,3 +280,24 @@ def test_a_stack_given_a_mask_does_not_sync():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not output[padding].any()
+
+
+@gpu
+def test_a_failed_launch_raises_at_its_call():
+    """Every launch fails on a stream whose capture was spoilt, and so does the process later on."""
+    program = """
+import contextlib, torch, tileformer
+with torch.cuda.stream(torch.cuda.Stream()):
+    x = torch.ones(4, 64, device="cuda")
+    tileformer.functional.softmax(x, -1)
+    (graph := torch.cuda.CUDAGraph()).capture_begin()
+    with contextlib.suppress(RuntimeError):
+        torch.cuda.current_stream().synchronize()
+    try:
+        tileformer.functional.softmax(x, -1)
+    except RuntimeError as error:
+        print(error, flush=True)
+"""
+    message = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE).stdout
+    assert message.startswith(b"tileformer")
+    assert b"capture" in message

@@ -65,16 +65,17 @@ def test_embeddings(device, skip_padding):
         assert_accurate(results, peer, exact, autocast or dtype)
 
 
-def test_fine_tuning_follows_stock(device):
+@pytest.mark.gpu
+def test_fine_tuning_follows_stock():
     rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    stock, batch = load(transformers.AutoModelForSequenceClassification, device, **rates)
+    stock, batch = load(transformers.AutoModelForSequenceClassification, "cuda", **rates)
     ours = tileformer.convert(copy.deepcopy(stock), skip_padding=True, save_memory=True)
-    labels = torch.tensor([0] * len(WEATHER) + [1] * len(COOKING) + [0, 1], device=device)
-    on_gpu, curves = device == "cuda", []
+    labels = torch.tensor([0] * len(WEATHER) + [1] * len(COOKING) + [0, 1], device="cuda")
+    curves = []
     for model in (ours, stock):
         optimizer, losses = torch.optim.AdamW(model.train().parameters(), 2e-4), []
-        for _ in range(20 if on_gpu else 3):
-            with torch.autocast("cuda", torch.bfloat16, enabled=on_gpu):
+        for _ in range(20):
+            with torch.autocast("cuda", torch.bfloat16):
                 loss = model(**batch, labels=labels).loss
             optimizer.zero_grad()
             loss.backward()

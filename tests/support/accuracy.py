@@ -35,7 +35,7 @@ def assert_accurate(ours, stock, reference, precision, stock_reference=None):
     stock_reference = stock_reference or reference
     assert ours.keys() == reference.keys()
     floor = 2 * torch.finfo(precision).eps
-    failures = []
+    sizes = {}
     for name, exact in reference.items():
         assert ours[name].shape == exact.shape, name
         assert ours[name].dtype == stock[name].dtype, name
@@ -44,12 +44,14 @@ def assert_accurate(ours, stock, reference, precision, stock_reference=None):
         error = ours[name].double() - exact
         stock_error = stock[name].double() - stock_reference[name]
         for order in (torch.inf, 2):
-            sizes = [torch.linalg.vector_norm(t, order) for t in (error, stock_error, exact)]
-            own, stocks, scale = torch.stack(sizes).tolist()
-            if not own <= 2 * stocks + floor * scale:
-                failures.append(
-                    f"{name}, {order}-norm: {own:.3g}; stock {stocks:.3g} of {scale:.3g}"
-                )
+            norms = [torch.linalg.vector_norm(t, order) for t in (error, stock_error, exact)]
+            sizes[f"{name}, {order}-norm"] = torch.stack(norms)
+    rows = torch.stack([*sizes.values()]).tolist() if sizes else []  # one sync, not dozens
+    failures = [
+        f"{name}: {own:.3g}; stock {stocks:.3g} of {scale:.3g}"
+        for name, (own, stocks, scale) in zip(sizes, rows, strict=True)
+        if not own <= 2 * stocks + floor * scale
+    ]
     assert not failures, "inaccurate: " + "; ".join(failures)
 
 

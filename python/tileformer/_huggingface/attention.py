@@ -33,7 +33,7 @@ def create_mask(**arguments: Any) -> Tensor | None:
         return masking_utils.sdpa_mask(**arguments)
     first, keys = arguments.get("kv_offset", 0), arguments["kv_length"]
     padding = masking_utils.prepare_padding_mask(padding, keys, first)
-    row = padding[:, None, None, first : first + keys]  # type: ignore[index]
+    row = padding[:, None, None, first : first + keys]
     return row.expand(arguments["batch_size"], 1, arguments["q_length"], keys)
 
 
