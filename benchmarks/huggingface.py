@@ -28,8 +28,11 @@ def make_batch(batch: int, length: int, vocabulary: int, *, padded: bool) -> dic
 
 
 def training_step(model: nn.Module, batch: dict[str, Tensor]) -> Callable[[], None]:
+    parameters = list(model.parameters())
+
     def step() -> None:
-        model.zero_grad()
+        for parameter in parameters:  # as an optimizer's zero_grad does
+            parameter.grad = None
         with torch.autocast("cuda", torch.bfloat16):
             loss = model(**batch).loss
         loss.backward()

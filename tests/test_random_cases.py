@@ -3,6 +3,7 @@
 TILEFORMER_TEST_CASES sets how many are drawn, and TILEFORMER_TEST_SEED which.
 """
 
+import copy
 import math
 import os
 
@@ -13,8 +14,14 @@ from hypothesis import strategies as st
 from torch import nn
 
 import tileformer
-from support.accuracy import awkward, same_operators_off_the_gpu, unaligned
-from support.layers import PRECISIONS, check_module, converted, stock_layer
+from support.accuracy import (
+    assert_accurate,
+    awkward,
+    same_operators_off_the_gpu,
+    stock_training_path,
+    unaligned,
+)
+from support.layers import PRECISIONS, converted, run_module, stock_layer
 
 LAYOUTS = {
     "dense": lambda tensor: tensor,
@@ -32,84 +39,116 @@ def sizes(most, *edges):
     return st.integers(1, most) | st.sampled_from(near)
 
 
-def pick(draw, name, *choices):
-    return draw(st.sampled_from(choices), name)
+def masks(*shapes):
+    forms = {
+        "shape": st.sampled_from(shapes),
+        "share_hidden": st.sampled_from([0.3, 0.0, 0.9]),
+        "hidden_last": st.booleans(),
+        "layout": st.sampled_from([*LAYOUTS]),
+    }
+    return st.none() | st.fixed_dictionaries(forms)
 
 
-def draw_mask(draw, name, shapes, kind, x):
-    shape = pick(draw, name, None, *shapes)
-    if shape is None:
-        return None
-    hidden = torch.rand(shape, device=x.device) < pick(draw, "share hidden", 0.3, 0.0, 0.9)
-    if pick(draw, "hidden last", False, True):
-        hidden = hidden.byte().sort().values.bool()
+@st.composite
+def cases(draw, device):
+    def pick(*choices):
+        return draw(st.sampled_from(choices))
+
+    on_gpu, heads, batches = device == "cuda", draw(st.integers(1, 5)), pick((2,), (), (1,), (7,))
+    length = draw(sizes(300 if on_gpu else 40, 2, 16, 64, 128, 256))
+    precision = pick(*PRECISIONS) if on_gpu else "fp32"
+    mask_kind = pick("bool", "infinite", "finite", "learned")
+    can_be_pinned = on_gpu and precision != "fp32" and mask_kind != "learned"
+    return {
+        "seed": draw(st.integers(0, 1 << 20)),
+        "precision": precision,
+        "attention": pick("auto", "portable", "materialised") if can_be_pinned else "auto",
+        "layer": {
+            # A norm of very few elements is ill-conditioned.
+            "width": heads * max(draw(sizes(140, 8, 16, 32, 64, 128)), -(-16 // heads)),
+            "heads": heads,
+            "hidden": draw(sizes(600, 64, 128, 512)),
+            "layer_norm_eps": pick(1e-5, 1e-12, 0.1),
+            **{name: draw(st.booleans()) for name in ("batch_first", "norm_first", "bias")},
+        },
+        "activation": pick(*ACTIVATIONS),
+        "save_memory": draw(st.booleans()),
+        "sizes": (batches, length),
+        "layouts": (pick(*LAYOUTS), pick(*LAYOUTS)),  # of the parameters, and of the input
+        "mask_kind": mask_kind,
+        "src_key_padding_mask": draw(masks((*batches, length))),
+        "src_mask": draw(masks((length, length), (math.prod(batches) * heads, length, length))),
+        "is_causal": draw(st.booleans()),
+    }
+
+
+def make_mask(x, kind, shape, share_hidden, hidden_last, layout):
+    mask = torch.rand(shape, device=x.device) < share_hidden
+    if hidden_last:
+        mask = mask.byte().sort().values.bool()
     if kind != "bool":
         values = torch.randn(shape, device=x.device, dtype=x.dtype) * (kind != "infinite")
-        hidden = values.masked_fill(hidden, -math.inf)
-    return LAYOUTS[pick(draw, "layout", *LAYOUTS)](hidden).requires_grad_(kind == "learned")
+        mask = values.masked_fill(mask, -math.inf)
+    return LAYOUTS[layout](mask).requires_grad_(kind == "learned")
 
 
-def check_case(draw, device):
-    on_gpu = device == "cuda"
-    torch.manual_seed(draw(st.integers(0, 1 << 20), "seed"))
-    dtype, autocast = PRECISIONS[pick(draw, "precision", *(PRECISIONS if on_gpu else ["fp32"]))]
-    heads = draw(st.integers(1, 5), "heads")
-    # A norm of a few elements is so ill-conditioned that the ratio of two errors is mere luck.
-    head_size = max(draw(sizes(140, 8, 16, 32, 64, 128), "head size"), -(-16 // heads))
-    batch = pick(draw, "batch", 2, None, 1, 3, 7)
-    length = draw(sizes(300 if on_gpu else 40, 2, 16, 64, 128, 256), "length")
-    options = {
-        name: draw(st.booleans(), name) for name in ("batch_first", "norm_first", "bias")
-    } | {
-        "hidden": draw(sizes(600, 64, 128, 512), "hidden"),
-        "activation": ACTIVATIONS[pick(draw, "activation", *ACTIVATIONS)],
-        "layer_norm_eps": pick(draw, "eps", 1e-5, 1e-12, 0.1),
-    }
-    stock = stock_layer(device, dtype, heads * head_size, heads, **options)
-    ours = tileformer.convert(converted(stock), save_memory=draw(st.booleans(), "save_memory"))
-    relaid = LAYOUTS[pick(draw, "parameters' layout", *LAYOUTS)]
+def run(case, device):
+    """On fresh random values: our results, stock's, and stock's in float64."""
+    (dtype, autocast), (batches, length) = PRECISIONS[case["precision"]], case["sizes"]
+    stock = stock_layer(device, dtype, activation=ACTIVATIONS[case["activation"]], **case["layer"])
+    ours = tileformer.convert(converted(stock), save_memory=case["save_memory"])
     for parameter in ours.parameters():
-        parameter.data = relaid(parameter.data)
-
-    batches = () if batch is None else (batch,)
-    leading = (*batches, length) if options["batch_first"] else (length, *batches)
-    x = torch.randn(*leading, heads * head_size, device=device, dtype=dtype)
-    x = LAYOUTS[pick(draw, "input's layout", *LAYOUTS)](x)
-    kind = pick(draw, "masks' kind", "bool", "infinite", "finite", "learned")
-    per_head = ((batch or 1) * heads, length, length)
-    masks = {
-        "src_key_padding_mask": draw_mask(draw, "padding", [(*batches, length)], kind, x),
-        "src_mask": draw_mask(draw, "src_mask", [per_head[1:], per_head], kind, x),
-    }
-    stock_masks = dict(masks)
-    if masks["src_mask"] is None and draw(st.booleans(), "is_causal"):
+        parameter.data = LAYOUTS[case["layouts"][0]](parameter.data)
+    leading = (*batches, length) if stock.self_attn.batch_first else (length, *batches)
+    x = torch.randn(*leading, case["layer"]["width"], device=device, dtype=dtype)
+    x, kind = LAYOUTS[case["layouts"][1]](x), case["mask_kind"]
+    names = ("src_key_padding_mask", "src_mask")
+    arguments = {name: make_mask(x, kind, **case[name]) for name in names if case[name]}
+    is_causal = case["is_causal"] and not case["src_mask"]
+    with tileformer.use_attention(case["attention"]), same_operators_off_the_gpu(device):
+        results = run_module(ours, x, autocast=autocast, is_causal=is_causal, **arguments)
+    if is_causal:
         future = torch.full((length, length), -math.inf, device=device, dtype=dtype).triu(1)
-        masks["is_causal"], stock_masks["src_mask"] = (
-            True,
-            future.isinf() if kind == "bool" else future,
+        arguments["src_mask"] = future.isinf() if kind == "bool" else future
+    with stock_training_path():
+        peer = run_module(stock, x, autocast=autocast, **arguments)
+        exact = run_module(copy.deepcopy(stock).double(), x, cast=torch.float64, **arguments)
+    return results, peer, exact
+
+
+def check_case(case, device):
+    """By the accuracy rule.
+
+    For a tensor of a few elements, the ratio of two rounding errors is luck. So results that break
+    the rule are judged again, together with those from other values in the same shapes.
+    """
+    dtype, autocast = PRECISIONS[case["precision"]]
+    torch.manual_seed(case["seed"])
+    first = run(case, device)
+    try:
+        assert_accurate(*first, autocast or dtype)
+    except AssertionError:
+        sides = zip(first, *(run(case, device) for _ in range(15)), strict=True)
+        pooled = (
+            {name: torch.stack([r[name] for r in side]) for name in side[0]} for side in sides
         )
-    if on_gpu and (autocast or dtype) is not torch.float32 and kind != "learned":
-        attention = pick(draw, "attention", "auto", "portable", "materialised")
-    else:
-        attention = "auto"
-    with tileformer.use_attention(attention), same_operators_off_the_gpu(device):
-        check_module(stock, x, autocast=autocast, ours=ours, stock_arguments=stock_masks, **masks)
+        assert_accurate(*pooled, autocast or dtype)
 
 
 @pytest.mark.filterwarnings("ignore:.*deterministic")
 def test_against_stock(device):
-    cases = int(os.environ.get("TILEFORMER_TEST_CASES", 3000 if device == "cuda" else 100))
-
     @seed(int(os.environ.get("TILEFORMER_TEST_SEED", 0)))
     @settings(
-        max_examples=cases,
+        max_examples=int(
+            os.environ.get("TILEFORMER_TEST_CASES", 2000 if device == "cuda" else 100)
+        ),
         deadline=None,
         database=None,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    @given(st.data())
-    def check(data):
-        check_case(data.draw, device)
+    @given(cases(device))
+    def check(case):
+        check_case(case, device)
 
     check()

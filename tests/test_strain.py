@@ -225,7 +225,7 @@ def test_ten_thousand_steps_with_changing_shapes_gain_no_memory():
     gc.collect()
     gc.disable()
     try:
-        before, after = memory_after(3000), memory_after(10_000)
+        before, after = memory_after(2000), memory_after(10_000)
     finally:
         gc.enable()
     assert abs(after[0] - before[0]) < 1 << 20
