@@ -25,12 +25,17 @@ def stock_training_path():
         torch.backends.mha.set_fastpath_enabled(enabled)
 
 
+def same_operators_off_the_gpu(device):
+    """There both sides run PyTorch's attention, and its backends differ in accuracy."""
+    return contextlib.nullcontext() if device == "cuda" else stock_training_path()
+
+
 def assert_accurate(ours, stock, reference, precision, stock_reference=None):
     """Each argument maps names to tensors. Stock may have a reference of its own."""
     stock_reference = stock_reference or reference
     assert ours.keys() == reference.keys()
     floor = 2 * torch.finfo(precision).eps
-    failures = []
+    sizes = {}
     for name, exact in reference.items():
         assert ours[name].shape == exact.shape, name
         assert ours[name].dtype == stock[name].dtype, name
@@ -39,12 +44,14 @@ def assert_accurate(ours, stock, reference, precision, stock_reference=None):
         error = ours[name].double() - exact
         stock_error = stock[name].double() - stock_reference[name]
         for order in (torch.inf, 2):
-            sizes = [torch.linalg.vector_norm(t, order) for t in (error, stock_error, exact)]
-            own, stocks, scale = torch.stack(sizes).tolist()
-            if not own <= 2 * stocks + floor * scale:
-                failures.append(
-                    f"{name}, {order}-norm: {own:.3g}; stock {stocks:.3g} of {scale:.3g}"
-                )
+            norms = [torch.linalg.vector_norm(t, order) for t in (error, stock_error, exact)]
+            sizes[f"{name}, {order}-norm"] = torch.stack(norms)
+    rows = torch.stack([*sizes.values()]).tolist() if sizes else []  # one sync, not dozens
+    failures = [
+        f"{name}: {own:.3g}; stock {stocks:.3g} of {scale:.3g}"
+        for name, (own, stocks, scale) in zip(sizes, rows, strict=True)
+        if not own <= 2 * stocks + floor * scale
+    ]
     assert not failures, "inaccurate: " + "; ".join(failures)
 
 
