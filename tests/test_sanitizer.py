@@ -16,7 +16,16 @@ pytestmark = [
 
 def sanitizer_report(*options):
     cases = Path(__file__).with_name("sanitizer_cases.py")
-    command = ["compute-sanitizer", *options, "--print-limit", "0", sys.executable, cases]
+    command = [
+        "compute-sanitizer",
+        *options,
+        "--print-limit",
+        "0",
+        "--show-backtrace",
+        "no",
+        sys.executable,
+        cases,
+    ]
     # With its cache, PyTorch's allocator would hide an access just past a tensor.
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
@@ -24,16 +33,17 @@ def sanitizer_report(*options):
     return result.stdout
 
 
-def test_memcheck_finds_nothing():
-    report = sanitizer_report(
-        "--tool", "memcheck", "--kernel-name", "kns=tileformer", "--report-api-errors", "no"
-    )
+@pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
+def test_finds_nothing(tool):
+    quiet = ("--report-api-errors", "no") if tool == "memcheck" else ()
+    report = sanitizer_report("--tool", tool, "--kernel-name", "kns=tileformer", *quiet)
     assert "ERROR SUMMARY: 0 errors" in report, report[:4000]
 
 
-def test_racecheck_finds_nothing_in_our_kernels():
-    """It reports hazards in cuBLAS's Hopper kernels, and crashes if told to leave those out."""
-    report = sanitizer_report("--tool", "racecheck")
-    assert "RACECHECK SUMMARY" in report
+@pytest.mark.parametrize("tool", ["racecheck", "initcheck"])
+def test_finds_nothing_in_our_kernels(tool):
+    """These cannot leave cuBLAS's kernels out: racecheck crashes, and initcheck misses writes."""
+    report = sanitizer_report("--tool", tool)
+    assert "SUMMARY" in report
     ours = [line for line in report.splitlines() if "tileformer::" in line]
     assert not ours, "\n".join(ours[:40])

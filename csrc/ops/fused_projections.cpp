@@ -31,13 +31,13 @@ std::optional<hopper::GemmOperands> fused_with_activation(const Tensor& a, const
   return operands && fused_activation_is_faster(*operands) ? operands : std::nullopt;
 }
 
-std::optional<SplitGemm> split_projection(const Tensor& input, const Tensor& weight) {
-  return SplitGemm::plan_fused(Matrix::flat(input), Matrix::flat(weight).transposed());
+std::optional<SplitGemm> split_projection(const Tensor& input, const Weight& weight) {
+  return SplitGemm::plan_fused(Matrix::flat(input), Matrix::for_output(weight));
 }
 
 }  // namespace
 
-Activated activate_projection(const Tensor& input, const Tensor& weight, const ActivationStep& step,
+Activated activate_projection(const Tensor& input, const Weight& weight, const ActivationStep& step,
                               Trace trace) {
   const bool traced = trace != Trace::kNone && step.activation != Activation::kRelu;
   const auto like_product = [&] {
@@ -66,7 +66,7 @@ Activated activate_projection(const Tensor& input, const Tensor& weight, const A
   return result;
 }
 
-Tensor differentiate_activation(const Tensor& grad_output, const Tensor& next_weight,
+Tensor differentiate_activation(const Tensor& grad_output, const Weight& next_weight,
                                 const ActivationStep& step, const Activated& saved,
                                 const Tensor& grad_bias, VectorGradients& vectors) {
   const bool gated = !saved.trace.defined();
@@ -83,7 +83,7 @@ Tensor differentiate_activation(const Tensor& grad_output, const Tensor& next_we
   }
   const Tensor bias = gated ? Tensor() : step.bias;
   if (const auto gemm =
-          SplitGemm::plan_fused(Matrix::flat(grad_output), Matrix::flat(next_weight))) {
+          SplitGemm::plan_fused(Matrix::flat(grad_output), Matrix::for_gradient(next_weight))) {
     Tensor grad = allocate(source.sizes(), source.scalar_type());
     const auto [partials] =
         vectors.partials_for(ceil_div(row_count(grad), hopper::kSplitSumRows), grad_bias);
@@ -97,7 +97,7 @@ Tensor differentiate_activation(const Tensor& grad_output, const Tensor& next_we
   return grad;
 }
 
-Tensor differentiate_and_reactivate(const Tensor& grad_output, const Tensor& next_weight,
+Tensor differentiate_and_reactivate(const Tensor& grad_output, const Weight& next_weight,
                                     const ActivationStep& step, const Tensor& product,
                                     const Tensor& hidden, const Tensor& grad_bias,
                                     VectorGradients& vectors) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ops/activation.h"
+#include "ops/gemm.h"
 
 namespace tileformer {
 
@@ -22,17 +23,17 @@ struct Activated {
 
 enum class Trace : uint8_t { kNone, kAny, kProduct };
 
-Activated activate_projection(const Tensor& input, const Tensor& weight, const ActivationStep& step,
+Activated activate_projection(const Tensor& input, const Weight& weight, const ActivationStep& step,
                               Trace trace);
 
 // The gradient of that product, from the gradient of hidden @ next_weight^T. Fills `grad_bias` if
 // it is present.
-Tensor differentiate_activation(const Tensor& grad_output, const Tensor& next_weight,
+Tensor differentiate_activation(const Tensor& grad_output, const Weight& next_weight,
                                 const ActivationStep& step, const Activated& saved,
                                 const Tensor& grad_bias, VectorGradients& vectors);
 
 // The same from the product alone. It also fills `hidden`, which may be the product itself.
-Tensor differentiate_and_reactivate(const Tensor& grad_output, const Tensor& next_weight,
+Tensor differentiate_and_reactivate(const Tensor& grad_output, const Weight& next_weight,
                                     const ActivationStep& step, const Tensor& product,
                                     const Tensor& hidden, const Tensor& grad_bias,
                                     VectorGradients& vectors);
@@ -41,7 +42,7 @@ Tensor differentiate_and_reactivate(const Tensor& grad_output, const Tensor& nex
 struct ResidualSum {
   Tensor residual;
   Tensor input;
-  Tensor weight;
+  Weight weight;
   Tensor bias;
   Dropout dropout;
 };

@@ -62,6 +62,18 @@ Matrix Matrix::batched(const Tensor& tensor) {
   return matrix;
 }
 
+Matrix Matrix::for_output(const Weight& weight) {
+  Matrix matrix = flat(weight).transposed();
+  matrix.parts = weight.parts_for_output;
+  return matrix;
+}
+
+Matrix Matrix::for_gradient(const Weight& weight) {
+  Matrix matrix = flat(weight);
+  matrix.parts = weight.parts_for_gradient;
+  return matrix;
+}
+
 Matrix Matrix::transposed() const {
   Matrix other = *this;
   std::swap(other.rows, other.columns);

@@ -9,6 +9,15 @@ namespace tileformer {
 // Through any of PyTorch's switches.
 bool tf32_allowed();
 
+// A dense [outputs, inputs] matrix, and for either kind of product any parts that `split_weights`
+// has made of it.
+struct Weight : Tensor {
+  Weight(Tensor matrix = {}) : Tensor(std::move(matrix)) {}
+
+  void* parts_for_output = nullptr;
+  void* parts_for_gradient = nullptr;
+};
+
 // A view of a tensor, which must outlive it.
 struct Matrix {
   void* data;
@@ -17,12 +26,17 @@ struct Matrix {
   int64_t rows;
   int64_t columns;
   MatrixLayout layout;
+  void* parts = nullptr;  // if it is a right operand that has been split already
 
   // A contiguous tensor, with its leading axes folded into the rows.
   static Matrix flat(const Tensor& tensor);
 
   // A tensor that is contiguous but for padding after each row, with its leading axes as the batch.
   static Matrix batched(const Tensor& tensor);
+
+  // The right operands of input @ weight^T, and of grad_output @ weight.
+  static Matrix for_output(const Weight& weight);
+  static Matrix for_gradient(const Weight& weight);
 
   Matrix transposed() const;
 };

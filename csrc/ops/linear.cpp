@@ -2,7 +2,6 @@
 
 #include "ops/activation.h"
 #include "ops/cast.h"
-#include "ops/gemm.h"
 
 namespace tileformer {
 namespace {
@@ -14,18 +13,17 @@ ScalarType writable_dtype(ScalarType wanted, const Tensor& operand) {
 
 }  // namespace
 
-Tensor project(const Tensor& input, const Tensor& weight, const Tensor& bias) {
+Tensor project(const Tensor& input, const Weight& weight, const Tensor& bias) {
   Tensor output = allocate_rows(input, weight.size(0), input.scalar_type());
   if (input.size(-1) == 0 && bias.defined()) return output.copy_(bias);
-  gemm(Matrix::flat(input), Matrix::flat(weight).transposed(), Matrix::flat(output),
-       {.bias = bias});
+  gemm(Matrix::flat(input), Matrix::for_output(weight), Matrix::flat(output), {.bias = bias});
   return output;
 }
 
-Tensor project_gradient(const Tensor& grad_output, const Tensor& weight, Tensor sum) {
+Tensor project_gradient(const Tensor& grad_output, const Weight& weight, Tensor sum) {
   const GemmTerms terms{.addend = sum};
   if (!sum.defined()) sum = allocate_rows(grad_output, weight.size(1), weight.scalar_type());
-  gemm(Matrix::flat(grad_output), Matrix::flat(weight), Matrix::flat(sum), terms);
+  gemm(Matrix::flat(grad_output), Matrix::for_gradient(weight), Matrix::flat(sum), terms);
   return sum;
 }
 

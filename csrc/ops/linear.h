@@ -3,15 +3,15 @@
 
 #include <tuple>
 
-#include "ops/tensors.h"
+#include "ops/gemm.h"
 
 namespace tileformer {
 
 // These three take dense operands of one dtype.
-Tensor project(const Tensor& input, const Tensor& weight, const Tensor& bias = {});
+Tensor project(const Tensor& input, const Weight& weight, const Tensor& bias = {});
 
 // Adds to `sum` in place and returns it, if there is one.
-Tensor project_gradient(const Tensor& grad_output, const Tensor& weight, Tensor sum = {});
+Tensor project_gradient(const Tensor& grad_output, const Weight& weight, Tensor sum = {});
 
 // In `dtype`, which is the parameter's: under autocast the GEMM writes float32 itself.
 Tensor weight_gradient(const Tensor& grad_output, const Tensor& input, ScalarType dtype);

@@ -17,19 +17,66 @@ bool addressable(const Matrix& matrix) {
          std::max(matrix.rows, matrix.columns) <= kLargestSplitExtent;
 }
 
-}  // namespace
-
-std::optional<SplitGemm> SplitGemm::plan(const Matrix& left, const Matrix& right) {
-  if (!addressable(left) || !addressable(right)) return {};
+// All but the left operand's address.
+std::optional<hopper::SplitOperands> operands_for(int64_t rows, const Matrix& right) {
+  if (!addressable(right) || rows <= 0 || rows > kLargestSplitExtent) return {};
   const cudaDeviceProp& gpu = *at::cuda::getCurrentDeviceProperties();
   if (gpu.major != 9 || right.columns % hopper::kSplitWidthMultiple != 0 || tf32_allowed()) {
     return {};
   }
-  const auto shape = fastest_split(static_cast<int>(left.rows), static_cast<int>(right.columns),
-                                   static_cast<int>(left.columns), gpu.multiProcessorCount);
+  const auto shape = fastest_split(static_cast<int>(rows), static_cast<int>(right.columns),
+                                   static_cast<int>(right.rows), gpu.multiProcessorCount);
   if (!shape) return {};
-  return SplitGemm({*shape, static_cast<const float*>(left.data),
-                    static_cast<const float*>(right.data), right.layout.transposed});
+  return hopper::SplitOperands{*shape, nullptr, static_cast<const float*>(right.data),
+                               right.layout.transposed, right.parts};
+}
+
+}  // namespace
+
+std::optional<SplitGemm> SplitGemm::plan(const Matrix& left, const Matrix& right) {
+  auto operands = addressable(left) ? operands_for(left.rows, right) : std::nullopt;
+  if (!operands) return {};
+  operands->left = static_cast<const float*>(left.data);
+  return SplitGemm(*operands);
+}
+
+c10::DataPtr SplitGemm::prepare(hopper::SplitOperands& operands) {
+  const hopper::SplitShape& s = operands.shape;
+  const size_t parts_bytes = operands.parts == nullptr ? hopper::split_parts_bytes(s) : 0;
+  const size_t shares_bytes = s.shares > 1 ? sizeof(float) * s.shares * s.m * s.n : 0;
+  if (parts_bytes + shares_bytes == 0) return {};
+  c10::DataPtr scratch = allocate_bytes(parts_bytes + shares_bytes);
+  operands.share_products = static_cast<float*>(scratch.get()) + parts_bytes / sizeof(float);
+  if (operands.parts == nullptr) {
+    operands.parts = scratch.get();
+    hopper::launch_split_right({&operands, 1}, current_stream());
+  }
+  return scratch;
+}
+
+c10::DataPtr split_weights(std::span<Weight> weights, Product product, int64_t tokens) {
+  constexpr size_t kMostBytes = size_t{24}
+                                << 20;  // beyond it, they would leave L2 before their use
+  const bool output = product == Product::kOutput;
+  c10::SmallVector<hopper::SplitOperands, hopper::kMostSplitTogether> gemms;
+  c10::SmallVector<Weight*, hopper::kMostSplitTogether> owners;
+  size_t bytes = 0;
+  for (Weight& weight : weights) {
+    const auto operands =
+        operands_for(tokens, output ? Matrix::for_output(weight) : Matrix::for_gradient(weight));
+    if (!operands) continue;
+    gemms.push_back(*operands), owners.push_back(&weight);
+    bytes += hopper::split_parts_bytes(operands->shape);
+  }
+  if (bytes == 0 || bytes > kMostBytes) return {};
+  c10::DataPtr parts = allocate_bytes(bytes);
+  auto* next = static_cast<char*>(parts.get());
+  for (size_t i = 0; i < gemms.size(); ++i) {
+    (output ? owners[i]->parts_for_output : owners[i]->parts_for_gradient) = gemms[i].parts = next;
+    next += hopper::split_parts_bytes(gemms[i].shape);
+  }
+  hopper::launch_split_right(gemms, current_stream());
+  return parts;
 }
 
 bool try_split_gemm(const Matrix& a, const Matrix& b, const Matrix& result,

@@ -22,17 +22,25 @@ class SplitGemm {
   // The epilogue is SplitOuter if the left operand is transposed, and only then.
   template <class Epilogue>
   void run(const Epilogue& epilogue) const {
-    const c10::DataPtr scratch = allocate_bytes(hopper::split_scratch_bytes(operands_.shape));
     hopper::SplitOperands operands = operands_;
-    operands.scratch = scratch.get();
+    const c10::DataPtr scratch = prepare(operands);
     hopper::launch_split_gemm(operands, epilogue, current_stream());
   }
 
  private:
   explicit SplitGemm(const hopper::SplitOperands& operands) : operands_(operands) {}
 
+  // Gives them parts, unless they have some, and room for the shares.
+  static c10::DataPtr prepare(hopper::SplitOperands& operands);
+
   hopper::SplitOperands operands_;
 };
+
+enum class Product : uint8_t { kOutput, kGradient };
+
+// Splits small weights in one launch, in place of one for each GEMM on `tokens` rows. The result
+// holds their parts.
+c10::DataPtr split_weights(std::span<Weight> weights, Product product, int64_t tokens);
 
 // Does what `gemm` would and returns true, or does nothing.
 bool try_split_gemm(const Matrix& a, const Matrix& b, const Matrix& result, const GemmTerms& terms);

@@ -29,10 +29,12 @@ class Backward {
   Gradients run(const Tensor& grad_output) {
     CastBatch casts(call_.branch_dtype());
     for (const Parameter weight : kWeights) {
-      Tensor& operand = saved_.at(cast_of(weight));
-      operand = operand.defined() ? dense(operand) : casts.add(call_.parameter(weight));
+      const Tensor cast = take(cast_of(weight));
+      weights_.at(cast_of(weight)) =
+          Weight(cast.defined() ? cast : casts.add(call_.parameter(weight)));
     }
     casts.launch();
+    const c10::DataPtr parts = call_.split(weights_, Product::kGradient);
     call_.options().norm_first ? pre_norm(grad_output) : post_norm(grad_output);
     if (waiting_) finish_waiting(normalise_again(waiting_->norm));
     vectors_.finish();
@@ -233,7 +235,7 @@ class Backward {
     return gradients_.at(index) = allocate(parameter.sizes(), parameter.scalar_type());
   }
 
-  const Tensor& operand(Parameter weight) const { return saved_.at(cast_of(weight)); }
+  const Weight& operand(Parameter weight) const { return weights_.at(cast_of(weight)); }
 
   // A saved-tensor hook may have given it back with other strides.
   Tensor take(Saved slot) { return dense(std::exchange(saved_.at(slot), Tensor())); }
@@ -244,6 +246,7 @@ class Backward {
 
   const Call& call_;
   SavedTensors saved_;
+  Weights weights_;
   const Wanted& wanted_;
   bool through_feed_forward_;  // whether the gradient of the block's input is needed
   bool through_attention_;

@@ -55,11 +55,11 @@ Call::Call(const Tensor& tokens, const Arguments& arguments, const Options& opti
       starts_(dense(arguments.starts)),
       attention_(attention_setting(tokens, arguments.masks, starts_, seed_, options)),
       branch_dtype_(options.autocast_dtype.value_or(tokens.scalar_type())),
-      stream_dtype_(stream_dtype_for(tokens.scalar_type(), options)) {
+      stream_dtype_(stream_dtype_for(tokens.scalar_type(), options)),
+      tokens_(row_count(tokens)) {
   for (int i = 0; i < kParameterCount; ++i) parameters_.at(i) = dense(arguments.parameters.at(i));
   check(tokens);
-  narrow_ =
-      is_narrow(branch_dtype_, row_count(tokens), tokens.size(2), parameter(kUpWeight).size(0));
+  narrow_ = is_narrow(branch_dtype_, tokens_, tokens.size(2), parameter(kUpWeight).size(0));
 }
 
 void Call::check(const Tensor& input) const {

@@ -3,10 +3,13 @@
 
 #include "ops/fused_projections.h"
 #include "ops/layer/layer.h"
+#include "ops/split_gemm.h"
 
 namespace tileformer::layer {
 
 inline constexpr std::array kWeights{kInWeight, kOutWeight, kUpWeight, kDownWeight};
+
+using Weights = std::array<Weight, kWeights.size()>;  // in the branch's dtype
 
 constexpr Saved cast_of(Parameter weight) { return static_cast<Saved>(weight / 2); }
 
@@ -52,6 +55,11 @@ class Call {
     return dropout_at(site, options_.dropout.at(static_cast<size_t>(site)), seed_);
   }
 
+  // See `split_weights`. A narrow block splits its own.
+  c10::DataPtr split(Weights& weights, Product product) const {
+    return split_weights(std::span(weights).first(narrow_ ? 2 : weights.size()), product, tokens_);
+  }
+
   ActivationStep activation_step() const {
     return {parameter(kUpBias), options_.activation, dropout(DropoutSite::kActivation)};
   }
@@ -66,6 +74,7 @@ class Call {
   AttentionSetting attention_;
   ScalarType branch_dtype_;
   ScalarType stream_dtype_;
+  int64_t tokens_;
   bool narrow_ = false;
 };
 

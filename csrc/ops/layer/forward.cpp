@@ -23,14 +23,13 @@ class Forward {
         input.scalar_type() == call_.stream_dtype() ? input : input.to(call_.stream_dtype());
     CastBatch casts(call_.branch_dtype());
     Tensor operand = call_.options().norm_first ? Tensor() : casts.add(input);
-    for (const Parameter index : {kInWeight, kInBias, kOutWeight, kUpWeight, kDownWeight}) {
-      operands_.at(index) = casts.add(call_.parameter(index));
+    in_bias_ = casts.add(call_.parameter(kInBias));
+    for (const Parameter index : kWeights) {
+      const Tensor& cast = weights_.at(cast_of(index)) = Weight(casts.add(call_.parameter(index)));
+      if (!cast.is_same(call_.parameter(index))) keep_unless_lean(cast_of(index), cast);
     }
     casts.launch();
-    for (const Parameter weight : kWeights) {
-      const Tensor& cast = operands_.at(weight);
-      if (!cast.is_same(call_.parameter(weight))) keep_unless_lean(cast_of(weight), cast);
-    }
+    const c10::DataPtr parts = call_.split(weights_, Product::kOutput);
     Tensor output =
         call_.options().norm_first ? pre_norm(stream) : post_norm(stream, std::move(operand));
     if (lean_ && !call_.narrow()) spare_a_tenth();
@@ -89,33 +88,32 @@ class Forward {
   }
 
   ResidualSum attention(const Tensor& stream, Tensor input) {
-    const Tensor qkv = project_qkv(call_, input, operands_[kInWeight], operands_[kInBias]);
+    const Tensor qkv = project_qkv(call_, input, weight(kInWeight), in_bias_);
     input.reset();
     const Attended attended = attend(call_, qkv, save_);
     keep(kQkv, qkv);
     keep(kContext, attended.context);
     keep(kSoftmax, attended.softmax);
     keep(kDroppedProbs, attended.dropped_probs);
-    return {stream, attended.context, operands_[kOutWeight], call_.parameter(kAttentionEnd.bias),
+    return {stream, attended.context, weight(kOutWeight), call_.parameter(kAttentionEnd.bias),
             call_.dropout(kAttentionEnd.site)};
   }
 
   ResidualSum feed_forward(const Tensor& stream, Tensor input) {
     const Trace trace = lean_ ? Trace::kProduct : save_ ? Trace::kAny : Trace::kNone;
     const Activated activated =
-        activate_projection(input, operands_[kUpWeight], call_.activation_step(), trace);
+        activate_projection(input, weight(kUpWeight), call_.activation_step(), trace);
     keep_unless_lean(kFeedForwardInput, input);
     input.reset();
     keep(kActivationTrace, activated.trace);
     activated.trace.defined() ? keep_unless_lean(kHidden, activated.hidden)
                               : keep(kHidden, activated.hidden);
-    return {stream, activated.hidden, operands_[kDownWeight], call_.parameter(kFeedForwardEnd.bias),
+    return {stream, activated.hidden, weight(kDownWeight), call_.parameter(kFeedForwardEnd.bias),
             call_.dropout(kFeedForwardEnd.site)};
   }
 
   NormInputs narrow_block(const Tensor& stream, const Tensor& input) {
-    NarrowFeedForward block{input, operands_[kUpWeight], operands_[kDownWeight],
-                            call_.activation_step()};
+    NarrowFeedForward block{input, weight(kUpWeight), weight(kDownWeight), call_.activation_step()};
     Tensor branch = narrow_feed_forward(block, save_);
     keep(kFeedForwardInput, input);
     keep(kActivationTrace, block.gates);
@@ -175,6 +173,8 @@ class Forward {
     suffices_to_drop({kHidden, kActivationTrace});
   }
 
+  const Weight& weight(Parameter index) const { return weights_.at(cast_of(index)); }
+
   static Tensor like(const Tensor& tensor) {
     return allocate(tensor.sizes(), tensor.scalar_type());
   }
@@ -187,7 +187,8 @@ class Forward {
   bool save_;
   bool lean_;
   int64_t spared_bytes_ = 0;
-  std::array<Tensor, kParameterCount> operands_;  // in the branch's dtype
+  Weights weights_;
+  Tensor in_bias_;
   SavedTensors saved_;
 };
 

@@ -28,7 +28,7 @@ HeadTensors heads_in_place(const Options& options, const Tensor& qkv, const Tens
 
 }  // namespace
 
-Tensor project_qkv(const Call& call, const Tensor& input, const Tensor& weight,
+Tensor project_qkv(const Call& call, const Tensor& input, const Weight& weight,
                    const Tensor& bias) {
   if (call.tiled()) return project(input, weight, bias);
   const Options& options = call.options();

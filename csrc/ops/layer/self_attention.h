@@ -6,7 +6,7 @@
 namespace tileformer::layer {
 
 // By token for tiled attention, and by head for materialised.
-Tensor project_qkv(const Call& call, const Tensor& input, const Tensor& weight, const Tensor& bias);
+Tensor project_qkv(const Call& call, const Tensor& input, const Weight& weight, const Tensor& bias);
 
 struct Attended {
   Tensor context;

@@ -66,7 +66,7 @@ __device__ __forceinline__ void stream_runs(const SplitLaunch& launch) {
   Ring<kLeftStages>::Position left;
   Ring<kRightStages>::Position right;
   launch.for_each_work([&](const SplitWork& work) {
-    const auto* gRuns = static_cast<const RunOfParts<kColumns>*>(launch.scratch) +
+    const auto* gRuns = static_cast<const RunOfParts<kColumns>*>(launch.parts) +
                         int64_t{work.corner.column / kColumns} * launch.shape.runs();
 #pragma unroll 1
     for (int run = work.first_run; run < work.end_run; ++run, left.advance(), right.advance()) {
@@ -244,7 +244,6 @@ void launch_with_epilogue(const SplitOperands& p, const Epilogue& epilogue, cuda
       p, matrix_map<LeftTile<kTransposed>>(p.left, kTransposed ? s.k : s.m,
                                            int64_t{2} * (kTransposed ? s.m : s.k))};
   const dim3 blocks(std::min(SplitWork::count(s), multiprocessor_count()));
-  launch_split_right(p, stream);
   const auto launch_width = [&]<int kColumns>() {
     launch_kernel("split_gemm", split_gemm<kColumns, Epilogue>,
                   {blocks, kSplitThreads + kGroupThreads, sizeof(SplitStorage<kColumns>)}, stream,

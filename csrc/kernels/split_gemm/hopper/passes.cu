@@ -9,19 +9,22 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kBlockColumns = kThreads / (kSplitDepth / kChunk);
 
-size_t parts_bytes(const SplitShape& s) {
-  return sizeof(uint16_t) * kSplitParts * kSplitDepth * s.runs() * s.tile_columns *
-         s.column_tiles();
-}
+struct SplitJobs {
+  SplitOperands gemms[kMostSplitTogether];
+  unsigned first_blocks[kMostSplitTogether + 1];
+};
 
 // A thread takes eight terms of one column, and a warp 32 terms of eight: whole sectors, whichever
 // way round the operand is stored.
-__global__ void __launch_bounds__(kThreads) split_right(const __grid_constant__ SplitOperands p) {
+__global__ void __launch_bounds__(kThreads) split_right(const __grid_constant__ SplitJobs jobs) {
+  int job = 0;
+  while (blockIdx.x >= jobs.first_blocks[job + 1]) ++job;
+  const unsigned block = blockIdx.x - jobs.first_blocks[job];
+  const SplitOperands& p = jobs.gemms[job];
   const SplitShape& s = p.shape;
   const unsigned blocks_across = s.column_tiles() * (s.tile_columns / kBlockColumns);
-  const int run = blockIdx.x / blocks_across;
-  const int column =
-      blockIdx.x % blocks_across * kBlockColumns + threadIdx.x / 64 * 8 + threadIdx.x % 8;
+  const int run = block / blocks_across;
+  const int column = block % blocks_across * kBlockColumns + threadIdx.x / 64 * 8 + threadIdx.x % 8;
   const int term_in_run = threadIdx.x / 8 % 8 * kChunk;
   const int term = run * kSplitDepth + term_in_run;
   const int count = column < s.n ? min(s.k - term, kChunk) : 0;
@@ -46,7 +49,7 @@ __global__ void __launch_bounds__(kThreads) split_right(const __grid_constant__ 
 #pragma unroll
   for (int part = 0; part < kSplitParts; ++part) {
     uint16_t* tile =
-        static_cast<uint16_t*>(p.scratch) + (first_tile + part) * s.tile_columns * kSplitDepth;
+        static_cast<uint16_t*>(p.parts) + (first_tile + part) * s.tile_columns * kSplitDepth;
     *reinterpret_cast<uint4*>(tile + offset) = {words[0][part], words[1][part], words[2][part],
                                                 words[3][part]};
   }
@@ -81,18 +84,21 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-size_t split_scratch_bytes(const SplitShape& s) {
-  return parts_bytes(s) + (s.shares > 1 ? sizeof(float) * s.shares * s.m * s.n : 0);
+size_t split_parts_bytes(const SplitShape& s) {
+  return sizeof(uint16_t) * kSplitParts * kSplitDepth * s.runs() * s.tile_columns *
+         s.column_tiles();
 }
 
-float* share_products(const SplitOperands& p) {
-  return reinterpret_cast<float*>(static_cast<char*>(p.scratch) + parts_bytes(p.shape));
-}
-
-void launch_split_right(const SplitOperands& p, cudaStream_t stream) {
-  const SplitShape& s = p.shape;
-  const int64_t blocks = int64_t{s.runs()} * s.column_tiles() * (s.tile_columns / kBlockColumns);
-  launch_kernel("split_right", split_right, {grid_size(blocks), kThreads}, stream, p);
+void launch_split_right(std::span<const SplitOperands> gemms, cudaStream_t stream) {
+  require(gemms.size() <= kMostSplitTogether, "too many operands to split in one launch");
+  SplitJobs jobs{};
+  int64_t blocks = 0;
+  for (size_t job = 0; job < gemms.size(); ++job) {
+    const SplitShape& s = (jobs.gemms[job] = gemms[job]).shape;
+    blocks += int64_t{s.runs()} * s.column_tiles() * (s.tile_columns / kBlockColumns);
+    jobs.first_blocks[job + 1] = grid_size(blocks);
+  }
+  launch_kernel("split_right", split_right, {grid_size(blocks), kThreads}, stream, jobs);
 }
 
 void launch_add_shares(const SplitOperands& p, const SplitForward& epilogue, cudaStream_t stream) {
@@ -101,7 +107,7 @@ void launch_add_shares(const SplitOperands& p, const SplitForward& epilogue, cud
   const int across = kThreads / turns;
   launch_kernel("add_shares", add_shares,
                 {grid_size(ceil_div(int64_t{s.m} * s.n / 4, across)), dim3(across, turns)}, stream,
-                share_products(p), s, epilogue);
+                p.share_products, s, epilogue);
 }
 
 }  // namespace tileformer::hopper

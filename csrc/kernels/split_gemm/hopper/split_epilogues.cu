@@ -165,7 +165,7 @@ struct FinishOuter : SplitOuter {
 
 void launch_split_gemm(const SplitOperands& p, SplitForward epilogue, cudaStream_t stream) {
   if (p.shape.shares == 1) return launch_with_epilogue(p, FinishForward{epilogue}, stream);
-  launch_with_epilogue(p, FinishForward{{.out = share_products(p)}}, stream);
+  launch_with_epilogue(p, FinishForward{{.out = p.share_products}}, stream);
   launch_add_shares(p, epilogue, stream);
 }
 
@@ -175,7 +175,7 @@ void launch_split_gemm(const SplitOperands& p, SplitBackward epilogue, cudaStrea
 
 void launch_split_gemm(const SplitOperands& p, SplitOuter epilogue, cudaStream_t stream) {
   if (p.shape.shares == 1) return launch_with_epilogue(p, FinishOuter{epilogue}, stream);
-  launch_with_epilogue(p, FinishOuter{{share_products(p), epilogue.out_transposed}}, stream);
+  launch_with_epilogue(p, FinishOuter{{p.share_products, epilogue.out_transposed}}, stream);
   launch_add_shares(p, {.out = epilogue.out}, stream);
 }
 

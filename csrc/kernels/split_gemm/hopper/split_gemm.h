@@ -1,12 +1,14 @@
 // float32 GEMMs on the tensor cores of compute capability 9.0, at float32's accuracy. Each operand
 // is split in three bfloat16 parts, and the six products that float32 can see are summed.
 //
-// The right operand is split beforehand, into scratch. The left one is split in registers, so it
-// should be the larger. Matrices are contiguous and 16-byte aligned, with widths that are positive
-// multiples of kSplitWidthMultiple.
+// The right operand is split beforehand, by `launch_split_right`. The left one is split in
+// registers, so it should be the larger. Matrices are contiguous and 16-byte aligned, with widths
+// that are positive multiples of kSplitWidthMultiple.
 #pragma once
 
 #include <cuda_runtime_api.h>
+
+#include <span>
 
 #include "common/activation.h"
 #include "common/dropout.h"
@@ -36,7 +38,8 @@ struct SplitOperands {
   const float* left = nullptr;
   const float* right = nullptr;
   bool right_transposed = false;  // stored as [n, k]
-  void* scratch = nullptr;        // split_scratch_bytes(shape), 16-byte aligned
+  void* parts = nullptr;          // the right operand's: split_parts_bytes(shape), 16-byte aligned
+  float* share_products = nullptr;  // [shares, m, n], with several
 };
 
 // out = residual + dropout(activation(product + bias)). With several shares, it takes only the bias
@@ -66,7 +69,11 @@ struct SplitOuter {
   bool out_transposed = false;  // stored as [n, m]
 };
 
-size_t split_scratch_bytes(const SplitShape& shape);
+size_t split_parts_bytes(const SplitShape& shape);
+
+// Fills the parts of several GEMMs, as shared memory will hold them, with zeros past the edges.
+constexpr int kMostSplitTogether = 4;
+void launch_split_right(std::span<const SplitOperands> gemms, cudaStream_t stream);
 
 void launch_split_gemm(const SplitOperands& operands, SplitForward epilogue, cudaStream_t stream);
 void launch_split_gemm(const SplitOperands& operands, SplitBackward epilogue, cudaStream_t stream);

@@ -19,7 +19,7 @@ template <bool kTransposed>
 using LeftTile = std::conditional_t<kTransposed, SharedTile<kSplitDepth, 2 * kSplitTileRows>,
                                     SharedTile<kSplitTileRows, 2 * kSplitDepth>>;
 
-// One part of a run of the right operand. Scratch holds [column tile][run][part] of these.
+// One part of a run of the right operand. Global memory holds [column tile][run][part] of these.
 template <int kColumns>
 using PartTile = SharedTile<kColumns, kSplitDepth>;
 
