@@ -60,13 +60,14 @@ std::array<Tensor, 4> attention_backward(const Tensor& grad_out, const MaybeTens
     const HeadTensors gradients{like(query), like(key), like(value), dense(grad_out)};
     const Tensor grad_logits =
         materialised_backward({dense(query), dense(key), dense(value)},
-                              {results[1].value(), results[2].value_or(Tensor())}, setting,
-                              gradients, grad_weights.value_or(Tensor()));
+                              {results[1].value_or(Tensor()), results[2].value_or(Tensor())},
+                              setting, gradients, grad_weights.value_or(Tensor()));
     return {gradients.query, gradients.key, gradients.value, grad_logits};
   }
   const auto like = [](const Tensor& t) { return allocate_ordered_like(t, t.size(3)); };
   const HeadTensors gradients{like(query), like(key), like(value), grad_out};
-  tiled_backward({query, key, value, results[0].value()}, dense(results[1]), setting, gradients);
+  tiled_backward({query, key, value, results[0].value_or(Tensor())}, dense(results[1]), setting,
+                 gradients);
   return {gradients.query, gradients.key, gradients.value, {}};
 }
 

@@ -37,7 +37,8 @@ AttentionSetting::AttentionSetting(const AttentionOptions& options, const MaybeM
       starts(static_cast<const int32_t*>(address(starts))) {
   check_device(starts, "the sequences' offsets");
   for (int m = 0; m < kMaskCount; ++m) {
-    if (masks.at(m)) masking.masks[m] = describe(*masks.at(m), options.true_keeps, score_sizes);
+    const MaybeTensor& mask = masks.at(m);
+    if (mask) masking.masks[m] = describe(*mask, options.true_keeps, score_sizes);
   }
 }
 

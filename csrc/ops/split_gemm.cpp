@@ -46,7 +46,8 @@ c10::DataPtr SplitGemm::prepare(hopper::SplitOperands& operands) {
   const size_t shares_bytes = s.shares > 1 ? sizeof(float) * s.shares * s.m * s.n : 0;
   if (parts_bytes + shares_bytes == 0) return {};
   c10::DataPtr scratch = allocate_bytes(parts_bytes + shares_bytes);
-  operands.share_products = static_cast<float*>(scratch.get()) + parts_bytes / sizeof(float);
+  operands.share_products =
+      reinterpret_cast<float*>(static_cast<char*>(scratch.get()) + parts_bytes);
   if (operands.parts == nullptr) {
     operands.parts = scratch.get();
     hopper::launch_split_right({&operands, 1}, current_stream());

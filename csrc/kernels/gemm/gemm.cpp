@@ -29,7 +29,8 @@ cudaDataType_t cuda_type(DType dtype) {
 
 template <class Value>
 void set(cublasLtMatmulDescOpaque_t& operation, cublasLtMatmulDescAttributes_t name, Value value) {
-  check_cublas(cublasLtMatmulDescSetAttribute(&operation, name, &value, sizeof(value)),
+  check_cublas(cublasLtMatmulDescSetAttribute(&operation, name, static_cast<const void*>(&value),
+                                              sizeof(value)),
                "describing a GEMM");
 }
 

@@ -66,7 +66,8 @@ SavedTensors take_saved(AutogradContext& context, variable_list& variables) {
   const c10::ArrayRef<c10::IValue> own = entry->second.toListRef();
   SavedTensors saved;
   for (size_t i = 0; i < kSavedCount; ++i) {
-    saved.at(i) = own[i].isNone() ? std::move(variables[kFirstSaved + i]) : own[i].toTensor();
+    saved.at(i) = std::move(variables[kFirstSaved + i]);
+    if (!own[i].isNone()) saved.at(i) = own[i].toTensor();
   }
   if (!torch::autograd::get_current_graph_task_keep_graph()) context.saved_data.erase(entry);
   return saved;
