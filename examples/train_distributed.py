@@ -6,6 +6,7 @@ The task is to reverse sequences of random tokens. Without a GPU it runs on the 
 """
 
 import argparse
+import gc
 import os
 
 import torch
@@ -59,14 +60,7 @@ def distribute(model: Reverser, strategy: str, device: torch.device) -> nn.Modul
     return model
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Trains tileformer layers under torchrun.")
-    parser.add_argument("--strategy", choices=["ddp", "fsdp"], default="ddp")
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--checkpoint", help="a folder for weights, which stock layers load too")
-    arguments = parser.parse_args()
-
-    device = join_group()
+def train(arguments: argparse.Namespace, device: torch.device) -> None:
     torch.manual_seed(0)  # the same weights everywhere
     model = distribute(Reverser().to(device), arguments.strategy, device)
     torch.manual_seed(1 + dist.get_rank())  # but other data and dropout masks
@@ -84,6 +78,19 @@ def main() -> None:
             print(f"step {step}: loss {loss.item():.3f}")
     if arguments.checkpoint:
         checkpoint.save(get_model_state_dict(model), checkpoint_id=arguments.checkpoint)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Trains tileformer layers under torchrun.")
+    parser.add_argument("--strategy", choices=["ddp", "fsdp"], default="ddp")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--checkpoint", help="a folder for weights, which stock layers load too")
+    arguments = parser.parse_args()
+
+    train(arguments, join_group())
+    # The model must go before the group. As its last owner, DDP would wait for gloo's threads
+    # while holding the GIL, which they may need.
+    gc.collect()
     dist.destroy_process_group()
 
 

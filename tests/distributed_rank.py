@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import gc
 import itertools
 import sys
 from pathlib import Path
@@ -105,6 +106,7 @@ def main(device, backend, rank, ranks, folder):
     checkpoint.save(get_model_state_dict(sharded), checkpoint_id=Path(folder, "checkpoint"))
     if rank == "0":
         torch.save(stock.cpu().state_dict(), Path(folder, "expected.pt"))
+    gc.collect()  # DDP can deadlock if it outlives the group: see examples/train_distributed.py
     dist.destroy_process_group()
 
 

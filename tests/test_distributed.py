@@ -56,12 +56,15 @@ def test_the_torchrun_example_learns(strategy, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     torchrun += ["--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     example = [TESTS.parent / "examples/train_distributed.py", "--strategy", strategy]
-    output = subprocess.check_output(
-        [*torchrun, *example, "--steps", "60", "--checkpoint", tmp_path],
-        env=os.environ | ENVIRONMENT,
-        text=True,
-        timeout=180,
+    command = [*torchrun, *example, "--steps", "60", "--checkpoint", tmp_path]
+    process = subprocess.Popen(
+        command, env=os.environ | ENVIRONMENT, stdout=subprocess.PIPE, text=True
     )
+    try:
+        output = process.communicate(timeout=180)[0]
+    finally:
+        process.terminate()  # if it were killed, torchrun would leave its workers behind
+    assert process.returncode == 0
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert losses[-1] < losses[0] / 2
     assert (tmp_path / ".metadata").exists()
