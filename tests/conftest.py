@@ -43,6 +43,13 @@ def _test_conditions(request):
 
 
 @pytest.fixture
+def one_thread():
+    """For counting memory: autograd's own thread lets go of gradients a moment after it returns."""
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+@pytest.fixture
 def lenient():
     """Lifts `strict`, for a test of the stock path on a GPU."""
     with tileformer._controls.changed("strict", False):

@@ -178,7 +178,7 @@ def test_double_backward_raises_and_names_the_remedy(lenient):
 
 
 @pytest.mark.gpu
-def test_keeps_no_memory_and_no_cycles():
+def test_keeps_no_memory_and_no_cycles(one_thread):
     layer = tileformer.convert(stock_layer("cuda", torch.bfloat16, dropout=0.1))
 
     def step(length):

@@ -1,6 +1,7 @@
 """What is held for the backward, with and without `save_memory`."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -29,6 +30,7 @@ def seeded(module, x, **arguments):
 def held_bytes(module, x, autocast=None):
     """Between the forward and the backward, besides the output."""
     x = x.detach().requires_grad_()
+    gc.collect()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     with torch.autocast("cuda", autocast, enabled=autocast is not None):
         output = module(x.clone())
@@ -50,7 +52,9 @@ def held_bytes(module, x, autocast=None):
     ],
     ids=["gelu", "no dropout", "silu", "few tokens", "relu", "relu, mostly hidden", "wide rows"],
 )
-def test_the_same_results_from_a_tenth_less(activation, dropout, sizes, precision, norm_first):
+def test_the_same_results_from_a_tenth_less(
+    activation, dropout, sizes, precision, norm_first, one_thread
+):
     dtype, autocast = PRECISIONS[precision]
     options = {"activation": activation, "dropout": dropout, "norm_first": norm_first}
     stock = stock_layer("cuda", dtype, *sizes[2:], **options)
@@ -61,7 +65,7 @@ def test_the_same_results_from_a_tenth_less(activation, dropout, sizes, precisio
 
 
 @pytest.mark.parametrize(("build", "expected"), [(converted, 27_776), (saving, 20_096)])
-def test_the_manuals_bytes_a_token(build, expected):
+def test_the_manuals_bytes_a_token(build, expected, one_thread):
     layer = build(stock_layer("cuda", torch.float32, 768, 12, 3072, dropout=0.1))
     small, large = (
         held_bytes(layer, torch.randn(batch, 512, 768, device="cuda"), torch.bfloat16)
@@ -136,7 +140,7 @@ def test_a_retained_graph_is_left_whole(layer, x):
         gradients(layer, x, lambda _: output)
 
 
-def test_offloading_hooks_see_everything(layer, x):
+def test_offloading_hooks_see_everything(layer, x, one_thread):
     _, expected = gradients(layer, x, layer)
     with torch.autograd.graph.save_on_cpu():
         assert held_bytes(layer, x) == 0
@@ -158,6 +162,7 @@ def test_what_a_hook_keeps_is_not_overwritten(layer, x):
 def peak_bytes(module, batch, length):
     x = torch.randn(batch, length, 256, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     leaves = [x, *module.parameters()]
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     torch.autograd.grad(module(x), leaves, x.detach())
@@ -165,16 +170,16 @@ def peak_bytes(module, batch, length):
 
 
 @pytest.mark.parametrize("sizes", [(40, 500), (4, 5000)], ids=short)
-def test_ten_times_the_tokens_take_at_most_eleven_times_the_memory(layer, sizes):
+def test_ten_times_the_tokens_take_at_most_eleven_times_the_memory(layer, sizes, one_thread):
     assert peak_bytes(layer, *sizes) <= 11 * peak_bytes(layer, 4, 500)
 
 
 @each_order
-def test_the_peak_against_eager(norm_first, lenient):
-    stock = stock_layer("cuda", torch.bfloat16, 256, 4, 1024, norm_first=norm_first)
+def test_the_peak_against_eager(norm_first, lenient, one_thread):
+    stock = stock_layer("cuda", torch.bfloat16, 256, 4, 1024, dropout=0.1, norm_first=norm_first)
     stock = nn.TransformerEncoder(stock, 4, enable_nested_tensor=False)
     torch.use_deterministic_algorithms(False)
     peak_bytes(stock, 1, 8)  # cuBLAS's workspace stays allocated
     eager, plain, lean = (peak_bytes(m, 128, 256) for m in (stock, converted(stock), saving(stock)))
-    assert plain <= eager
-    assert lean <= 0.75 * plain
+    assert plain <= 0.9 * eager
+    assert lean <= 0.65 * eager

@@ -281,7 +281,7 @@ def test_a_cuda_graph_follows_its_mask():
 
 
 @pytest.mark.gpu
-def test_changing_token_counts_gain_no_memory():
+def test_changing_token_counts_gain_no_memory(one_thread):
     ours, x = skipping(stock_stack("cuda", torch.bfloat16)), tokens("cuda", torch.bfloat16)
     held = []
     gc.collect()

@@ -162,7 +162,7 @@ def test_limits_are_refused_by_name():
 
 
 @each_route
-def test_the_next_call_works_after_memory_ran_out_at_any_point(width):
+def test_the_next_call_works_after_memory_ran_out_at_any_point(width, one_thread):
     layer = our_layer("cuda", torch.bfloat16, width, hidden=1024)
     x, total = normal(256, 256, width), torch.cuda.mem_get_info()[1]
     expected, failures = run_module(layer, x), 0
