@@ -1,0 +1,187 @@
+"""One layer's share of a `KVCache`. Its callers have checked the arguments."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import _C, _kv_format
+from ._kv_format import HALF_DTYPES, HEAD_SIZES, RowFormat
+from ._paths import choose
+from ._sdpa import scaled_dot_product_attention
+
+_SPARE_ROWS = 56  # heads that lie a round number of rows apart are read more slowly
+_FEWEST_TOKENS_TO_CENTRE = 16  # the mean of fewer adds more error than it takes away
+
+
+class CacheFormat(NamedTuple):
+    """What gives the stored bytes their meaning."""
+
+    head_size: int
+    dtype: torch.dtype  # uint8 for INT4 rows
+    groups: int  # 0 for 16-bit rows
+    rotate: bool
+    centre: bool
+
+    @property
+    def stored_size(self) -> int:
+        """A head is padded with zeros to a size that the kernels have."""
+        return next(size for size in HEAD_SIZES if size >= self.head_size)
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+class LayerCache:
+    def __init__(
+        self, format: CacheFormat, batch: int, capacity: int, heads: int, device: torch.device
+    ) -> None:
+        size = format.stored_size
+        row = RowFormat(size, format.groups).bytes if format.groups else size
+        self.format = format
+        # A head's rows touch, which is how they are read fastest.
+        spare = _SPARE_ROWS if capacity % 256 == 0 else 0
+        shape = 2, batch, heads, capacity + spare, row
+        by_head = torch.zeros(shape, dtype=format.dtype, device=device)[:, :, :, :capacity]
+        self.keys, self.values = by_head[0].transpose(1, 2), by_head[1].transpose(1, 2)
+        self.lengths = torch.zeros(batch, dtype=torch.int32, device=device)
+        self.arrivals = torch.zeros_like(self.lengths)  # the append kernel's
+        self.centres = None
+        if format.centre:
+            self.centres = torch.zeros(batch, heads, size, dtype=torch.float32, device=device)
+        self.longest = 0  # no length is over this, unless a graph has been replayed
+        self.graphed = False
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None, scale: float
+    ) -> Tensor:
+        if self._make_room(k, padding):
+            output = _attend_among(q, k, v, padding, scale)
+            self._append(None, k, v, padding, first=True)
+        else:
+            queries, order = self._append(q, k, v, padding, first=False)
+            assert queries is not None
+            output = self._decode(queries, scale)
+            if output.size(3) != q.size(3):
+                output = output[..., : q.size(3)].contiguous()
+            if order is not None:
+                output = torch.empty_like(output).scatter_(1, order.expand_as(output), output)
+        if padding is not None:
+            output = output.masked_fill(padding[:, :, None, None], 0.0)
+        return output.to(q.dtype)
+
+    def append(self, k: Tensor, v: Tensor, padding: Tensor | None) -> None:
+        self._append(None, k, v, padding, first=self._make_room(k, padding))
+
+    def reorder(self, sources: Tensor) -> None:
+        used = slice(None if self._may_be_replayed() else self.longest)
+        rows = (cache[:, used].view(torch.int32) for cache in (self.keys, self.values))
+        for tensor in (*rows, self.lengths, self.centres):
+            if tensor is not None:
+                tensor.copy_(tensor[sources])
+
+    def truncate(self, lengths: Tensor | int) -> None:
+        self._may_be_replayed()
+        self.lengths.clamp_(max=lengths)
+        if self.centres is not None:
+            self.centres.masked_fill_((self.lengths == 0)[:, None, None], 0.0)
+        if isinstance(lengths, int):
+            self.longest = min(self.longest, lengths)
+
+    def _may_be_replayed(self) -> bool:
+        self.graphed = self.graphed or is_capturing(self.lengths)
+        return self.graphed
+
+    def _make_room(self, k: Tensor, padding: Tensor | None) -> bool:
+        """Raises unless the tokens fit. Returns whether the cache is known to be empty.
+
+        The lengths are read back only near the capacity, or once a graph can change them.
+        """
+        tokens, capacity = k.size(1), self.keys.size(1)
+        if self._may_be_replayed() and is_capturing(self.lengths):
+            return False
+        if self.graphed or self.longest + tokens > capacity:
+            grown = self.lengths + (tokens if padding is None else (~padding).sum(1))
+            self.longest, needed = torch.stack([self.lengths.max(), grown.max()]).tolist()
+            if needed > capacity:
+                raise RuntimeError(
+                    f"the KVCache has a capacity of {capacity} tokens, but sequence "
+                    f"{int(grown.argmax())} would grow to {needed}; nothing was added"
+                )
+        return self.longest == 0
+
+    def _append(
+        self, q: Tensor | None, k: Tensor, v: Tensor, padding: Tensor | None, *, first: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Returns the queries as `_decode` takes them, and the order that they are now in."""
+        format, tokens = self.format, k.size(1)
+        order = counts = None
+        if padding is not None:  # the kernels take padding on the left
+            counts = tokens - padding.sum(1, dtype=torch.int32)
+            order = padding.byte().argsort(dim=1, descending=True, stable=True)[:, :, None, None]
+
+        def prepare(x: Tensor) -> Tensor:
+            x = x if order is None else x.take_along_dim(order, 1)
+            missing = format.stored_size - format.head_size
+            return F.pad(x, (0, missing)) if missing else x
+
+        q, k, v = None if q is None else prepare(q), prepare(k), prepare(v)
+        if first and self.centres is not None:
+            self.centres.copy_(_mean_key(k, counts))
+        dtype = next(d for d in (format.dtype, k.dtype, torch.bfloat16) if d in HALF_DTYPES)
+        if choose(k, (q, v)).path == "stock":
+            q = self._append_on_stock(q, k, v, counts, dtype)
+        else:
+            state = self.keys, self.values, self.lengths, self.arrivals, self.centres
+            cache = _C.CacheLayer(*state, format.groups, format.rotate)
+            q = _C.append_kv(cache, q, k, v, counts, dtype)
+        self.longest = min(self.longest + tokens, self.keys.size(1))
+        return q, order
+
+    def _append_on_stock(
+        self, q: Tensor | None, k: Tensor, v: Tensor, counts: Tensor | None, dtype: torch.dtype
+    ) -> Tensor | None:
+        format, tokens = self.format, k.size(1)
+
+        def rotated(x: Tensor) -> Tensor:
+            return _kv_format.rotate(x.float()) if format.rotate else x
+
+        counts = torch.full_like(self.lengths, tokens) if counts is None else counts
+        ranks = torch.arange(tokens, device=k.device) - (tokens - counts)[:, None]
+        sequence, token = (ranks >= 0).nonzero(as_tuple=True)
+        place = self.lengths[sequence] + ranks[sequence, token]
+        k = rotated(k if self.centres is None else k.float() - self.centres[:, None])
+        for cache, x in ((self.keys, k), (self.values, v)):
+            rows = _kv_format.quantize(x, format.groups) if format.groups else x.to(dtype)
+            cache[sequence, place] = rows[sequence, token]
+        self.lengths += counts
+        return None if q is None else rotated(q).to(dtype)
+
+    def _decode(self, q: Tensor, scale: float) -> Tensor:
+        if choose(q).path != "stock":
+            groups = self.format.groups
+            return _C.decode_attention(q, self.keys, self.values, self.lengths, groups, scale)
+        used = slice(self.longest)
+        return _kv_format.attend(q, self.keys[:, used], self.values[:, used], self.lengths, scale)
+
+
+def _attend_among(q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None, scale: float) -> Tensor:
+    """A prompt needs nothing from the cache, so it takes the tiled kernels, and loses no bits."""
+    kept = None if padding is None else ~padding[:, None, None]
+    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+    output = scaled_dot_product_attention(
+        q, k, v, kept, is_causal=True, scale=scale, enable_gqa=True
+    )
+    return output.transpose(1, 2).contiguous()
+
+
+def _mean_key(k: Tensor, counts: Tensor | None) -> Tensor:
+    """Of each sequence's last `counts` tokens: [batch, head, size]."""
+    tokens = k.size(1)
+    counts = k.new_full(k.shape[:1], tokens, dtype=torch.int32) if counts is None else counts
+    padding = torch.arange(tokens, device=k.device) < (tokens - counts)[:, None]
+    totals = k.masked_fill(padding[:, :, None, None], 0.0).sum(1, dtype=torch.float32)
+    counts = counts[:, None, None]
+    return torch.where(counts >= _FEWEST_TOKENS_TO_CENTRE, totals / counts, 0.0)
