@@ -1,6 +1,7 @@
 // The Python bindings. `_C.pyi` repeats them with types.
 #include <torch/csrc/utils/pybind.h>
 
+#include "decode_bindings.h"
 #include "kernels/attention/hopper/hopper.h"
 #include "kernels/attention/portable/float32/float32.h"
 #include "ops/activation.h"
@@ -85,4 +86,5 @@ void bind_ops(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   tileformer::bind_options(module);
   tileformer::bind_ops(module);
+  tileformer::bind_decode(module);
 }

@@ -6,6 +6,7 @@ _build.check_torch_version()  # before anything loads the extension
 
 from . import functional  # noqa: E402
 from ._attention import MultiheadAttention  # noqa: E402
+from ._cache import KVCache  # noqa: E402
 from ._controls import strict, use_attention  # noqa: E402
 from ._convert import convert  # noqa: E402
 from ._encoder import TransformerEncoder  # noqa: E402
@@ -14,6 +15,7 @@ from ._layer import TransformerEncoderLayer  # noqa: E402
 from ._norm import LayerNorm  # noqa: E402
 
 __all__ = [
+    "KVCache",
     "LayerNorm",
     "MultiheadAttention",
     "TransformerEncoder",

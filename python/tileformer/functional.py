@@ -15,14 +15,18 @@ from ._autograd import norm as _norm
 from ._autograd import products as _products
 from ._autograd import softmax as _softmax
 from ._autograd import transform as _transform
+from ._decode import decode_attention, dequantize_kv, quantize_kv
 from ._paths import choose as _choose
 from ._sdpa import scaled_dot_product_attention
 
 __all__ = [
     "attention_context",
     "attention_scores",
+    "decode_attention",
+    "dequantize_kv",
     "layer_norm",
     "linear",
+    "quantize_kv",
     "scaled_dot_product_attention",
     "softmax",
     "transform4d_0213",
