@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from . import _masks
+from ._cache import KVCache
+from ._cached_forward import run_stack
 from ._fused import FusedLayer
 from ._fusion import difference, forwards, read_parts
 from ._layer import TransformerEncoderLayer
@@ -43,7 +45,11 @@ class TransformerEncoder(nn.TransformerEncoder):
         mask: Tensor | None = None,
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
+        *,
+        cache: KVCache | None = None,
     ) -> Tensor:
+        if cache is not None:
+            return run_stack(self, src, src_key_padding_mask, is_causal, cache)
         _masks.check_dtypes(src, src_key_padding_mask, mask, _NAMES)
         # Stock compares the mask with a causal one, on the host. The kernels skip hidden tiles of
         # any mask, so they do not need to be told.

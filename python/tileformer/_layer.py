@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from . import _masks
 from ._attention import MultiheadAttention, token_shape
+from ._cache import KVCache
+from ._cached_forward import run_layer
 from ._fused import FusedLayer
 from ._fusion import Parts, read_parts
 from ._masks import MaskNames, ScoreShape
@@ -70,7 +72,11 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         src_mask: Tensor | None = None,
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
+        *,
+        cache: KVCache | None = None,
     ) -> Tensor:
+        if cache is not None:
+            return run_layer(self, src, src_key_padding_mask, is_causal, cache)
         padding, is_causal = src_key_padding_mask, bool(is_causal)
         _masks.check_dtypes(src, padding, src_mask, _NAMES)
         parts = "" if torch.compiler.is_compiling() else read_parts(self)
