@@ -1,4 +1,4 @@
-"""Trains a byte-level language model twice from the same weights, on stock layers and ours."""
+"""Trains a byte-level language model on stock layers and on ours, then has it continue a text."""
 
 import argparse
 import copy
@@ -18,6 +18,8 @@ import tileformer
 
 BYTE_VALUES = 256
 WARM_UP_STEPS = 5  # left out of the speed
+PROMPT_BYTES = 24
+TEMPERATURE = 0.6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +59,20 @@ class ByteModel(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         hidden = self.encoder(self.embedding(tokens) + self.positions, self.mask, is_causal=True)
         return self.head(hidden)
+
+    @torch.no_grad()
+    def generate(self, prompt: bytes) -> bytes:
+        """Samples bytes until the context is full. Each step runs on the newest byte alone."""
+        context = len(self.positions)
+        cache = tileformer.KVCache.for_model(self.encoder, batch=1, capacity=context)
+        tokens = torch.tensor([list(prompt)], device=self.positions.device)
+        sampled = []
+        for end in range(len(prompt), context):
+            embedded = self.embedding(tokens) + self.positions[end - tokens.size(1) : end]
+            logits = self.head(self.encoder(embedded, is_causal=True, cache=cache)[:, -1])
+            tokens = torch.multinomial((logits.float() / TEMPERATURE).softmax(-1), 1)
+            sampled.append(tokens)
+        return bytes(torch.cat(sampled).flatten().tolist())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,6 +185,11 @@ def main() -> None:
     )
     plot(runs, arguments.output / "losses.png")
     print(f"The loss curves are in {arguments.output / 'losses.png'}")
+
+    prompt = text[:PROMPT_BYTES]
+    with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+        continuation = models["tileformer"].eval().generate(prompt)
+    print(f"From an INT4 cache, the model continues {prompt!r} with {continuation!r}")
 
 
 if __name__ == "__main__":

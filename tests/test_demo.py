@@ -1,5 +1,6 @@
 """The demo, as a user runs it."""
 
+import ast
 import re
 import subprocess
 import sys
@@ -23,6 +24,9 @@ def test_both_models_learn_alike(tmp_path):
     assert ours < 3.2
     assert ("No GPU" in result.stdout) != torch.cuda.is_available()
     assert (tmp_path / "losses.png").read_bytes().startswith(b"\x89PNG")
+    continuation = ast.literal_eval(re.search(r"continues .* with (b['\"].*)", result.stdout)[1])
+    assert len(continuation) >= 40
+    assert sum(byte in b" etaoinsrl" for byte in continuation) > len(continuation) / 3
 
 
 @pytest.mark.parametrize(("content", "cause"), [(None, "No such file"), (b"short", "has 5 bytes")])
