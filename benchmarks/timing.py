@@ -33,7 +33,9 @@ def graphed(step: Callable[[], Result]) -> Callable[[], Result]:
     return replay
 
 
-def race(steps: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+def race(
+    steps: Mapping[str, Callable[[], object]], round_seconds: float = ROUND_SECONDS
+) -> dict[str, float]:
     """Median wall-clock seconds a step.
 
     A GPU at its power limit is still slowed by what it ran last, so each round has a new order.
@@ -41,7 +43,7 @@ def race(steps: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     counts = {}
     for name, step in steps.items():
         _seconds_each(step, 2)
-        counts[name] = max(3, round(ROUND_SECONDS / _seconds_each(step, 3)))
+        counts[name] = max(3, round(round_seconds / _seconds_each(step, 3)))
     shuffler = random.Random(0)
     rounds = [
         {
