@@ -45,8 +45,7 @@ class TransformerEncoder(nn.TransformerEncoder):
         mask: Tensor | None = None,
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
-        *,
-        cache: KVCache | None = None,
+        cache: KVCache | None = None,  # not keyword-only: the ONNX tracer passes all by position
     ) -> Tensor:
         if cache is not None:
             return run_stack(self, src, src_key_padding_mask, is_causal, cache)

@@ -72,8 +72,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         src_mask: Tensor | None = None,
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
-        *,
-        cache: KVCache | None = None,
+        cache: KVCache | None = None,  # not keyword-only: the ONNX tracer passes all by position
     ) -> Tensor:
         if cache is not None:
             return run_layer(self, src, src_key_padding_mask, is_causal, cache)
