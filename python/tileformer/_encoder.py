@@ -45,7 +45,7 @@ class TransformerEncoder(nn.TransformerEncoder):
         mask: Tensor | None = None,
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
-        cache: KVCache | None = None,  # not keyword-only: the ONNX tracer passes all by position
+        cache: KVCache | None = None,  # the ONNX tracer cannot pass a keyword-only argument
     ) -> Tensor:
         if cache is not None:
             return run_stack(self, src, src_key_padding_mask, is_causal, cache)

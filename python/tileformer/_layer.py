@@ -72,7 +72,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         src_mask: Tensor | None = None,
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
-        cache: KVCache | None = None,  # not keyword-only: the ONNX tracer passes all by position
+        cache: KVCache | None = None,  # the ONNX tracer cannot pass a keyword-only argument
     ) -> Tensor:
         if cache is not None:
             return run_layer(self, src, src_key_padding_mask, is_causal, cache)
