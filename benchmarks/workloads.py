@@ -31,6 +31,10 @@ class Workload:
         """Of the parameters and the input."""
         return torch.bfloat16 if self.precision == "bf16" else torch.float32
 
+    @property
+    def gemm_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision in ("bf16", "amp") else torch.float32
+
     def autocast(self) -> torch.autocast:
         return torch.autocast("cuda", torch.bfloat16, self.precision == "amp", cache_enabled=False)
 

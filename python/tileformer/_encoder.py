@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from . import _masks
 from ._cache import KVCache
@@ -11,6 +12,7 @@ from ._fusion import difference, forwards, read_parts
 from ._layer import TransformerEncoderLayer
 from ._padding import can_pack, run_packed
 from ._paths import autocast_dtype
+from ._tracing import can_leave_graph, outside_graph, record_call, scripted_as
 
 _NAMES = _masks.MaskNames("src_key_padding_mask", "mask")
 _PLAIN_LAYERS = forwards(TransformerEncoderLayer)
@@ -39,6 +41,28 @@ class TransformerEncoder(nn.TransformerEncoder):
         if skip_padding or save_memory:
             convert(self.layers, skip_padding=skip_padding, save_memory=save_memory)
 
+    def _scripted(
+        self,
+        src: Tensor,
+        mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool | None = None,
+    ) -> Tensor:
+        """The same, in TorchScript."""
+        padding, causal = src_key_padding_mask, False if is_causal is None else is_causal
+        for layer in self.layers:
+            src = layer(src, src_mask=mask, is_causal=causal, src_key_padding_mask=padding)
+        is_inference = not (self.training or src.requires_grad or torch.is_autocast_enabled())
+        would_nest = self.use_nested_tensor and is_inference and src.dim() == 3 and mask is None
+        if padding is not None and would_nest:
+            if not padding.is_floating_point():
+                padding = torch.where(padding, float("-inf"), 0.0)
+            src = src.masked_fill(_right_padding(padding).unsqueeze(-1), 0.0)
+        if self.norm is not None:
+            src = self.norm(src)
+        return src
+
+    @scripted_as(_scripted)
     def forward(
         self,
         src: Tensor,
@@ -49,6 +73,11 @@ class TransformerEncoder(nn.TransformerEncoder):
     ) -> Tensor:
         if cache is not None:
             return run_stack(self, src, src_key_padding_mask, is_causal, cache)
+        if isinstance(src, Proxy):
+            return record_call(self, TransformerEncoder, src, mask, src_key_padding_mask, is_causal)
+        if src_key_padding_mask is not None and can_leave_graph() and self._skips_padding(src):
+            forward = TransformerEncoder.forward
+            return outside_graph(forward, self, src, mask, src_key_padding_mask, is_causal)
         _masks.check_dtypes(src, src_key_padding_mask, mask, _NAMES)
         # Stock compares the mask with a causal one, on the host. The kernels skip hidden tiles of
         # any mask, so they do not need to be told.
@@ -59,6 +88,9 @@ class TransformerEncoder(nn.TransformerEncoder):
         else:
             output = self._call_layers(src, padding, mask, is_causal)
         return output if self.norm is None else self.norm(output)
+
+    def _skips_padding(self, src: Tensor) -> bool:
+        return src.is_cuda and any(getattr(layer, "skip_padding", False) for layer in self.layers)
 
     def _call_layers(
         self, src: Tensor, padding: Tensor | None, mask: Tensor | None, is_causal: bool

@@ -3,10 +3,13 @@
 
 #include "ops/fused_projections.h"
 #include "ops/layer/layer.h"
+#include "ops/split_gemm.h"
 
 namespace tileformer::layer {
 
 inline constexpr std::array kWeights{kInWeight, kOutWeight, kUpWeight, kDownWeight};
+
+using Weights = std::array<Weight, kWeights.size()>;  // in the branch's dtype
 
 constexpr Saved cast_of(Parameter weight) { return static_cast<Saved>(weight / 2); }
 
@@ -46,9 +49,15 @@ class Call {
   // Of the GEMMs' operands, and of the residual stream.
   ScalarType branch_dtype() const { return branch_dtype_; }
   ScalarType stream_dtype() const { return stream_dtype_; }
+  bool mixed() const { return branch_dtype_ != stream_dtype_; }
 
   Dropout dropout(DropoutSite site) const {
     return dropout_at(site, options_.dropout.at(static_cast<size_t>(site)), seed_);
+  }
+
+  // See `split_weights`. A narrow block splits its own.
+  c10::DataPtr split(Weights& weights, Product product) const {
+    return split_weights(std::span(weights).first(narrow_ ? 2 : weights.size()), product, tokens_);
   }
 
   ActivationStep activation_step() const {
@@ -65,6 +74,7 @@ class Call {
   AttentionSetting attention_;
   ScalarType branch_dtype_;
   ScalarType stream_dtype_;
+  int64_t tokens_;
   bool narrow_ = false;
 };
 

@@ -1,6 +1,5 @@
 // What the split GEMM does with a lane's sums, straight from its registers.
 #include "common/activation.cuh"
-#include "common/knob.h"
 #include "kernels/split_gemm/hopper/kernel.cuh"
 
 namespace tileformer::hopper {
@@ -166,7 +165,7 @@ struct FinishOuter : SplitOuter {
 
 void launch_split_gemm(const SplitOperands& p, SplitForward epilogue, cudaStream_t stream) {
   if (p.shape.shares == 1) return launch_with_epilogue(p, FinishForward{epilogue}, stream);
-  launch_with_epilogue(p, FinishForward{{.out = share_products(p)}}, stream);
+  launch_with_epilogue(p, FinishForward{{.out = p.share_products}}, stream);
   launch_add_shares(p, epilogue, stream);
 }
 
@@ -176,7 +175,7 @@ void launch_split_gemm(const SplitOperands& p, SplitBackward epilogue, cudaStrea
 
 void launch_split_gemm(const SplitOperands& p, SplitOuter epilogue, cudaStream_t stream) {
   if (p.shape.shares == 1) return launch_with_epilogue(p, FinishOuter{epilogue}, stream);
-  launch_with_epilogue(p, FinishOuter{{share_products(p), epilogue.out_transposed}}, stream);
+  launch_with_epilogue(p, FinishOuter{{p.share_products, epilogue.out_transposed}}, stream);
   launch_add_shares(p, {.out = epilogue.out}, stream);
 }
 
