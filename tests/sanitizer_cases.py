@@ -6,6 +6,7 @@ import sys
 import torch
 
 import tileformer
+from sanitizer_decode_cases import decode_cases
 from tileformer import functional
 
 
@@ -76,4 +77,5 @@ if __name__ == "__main__":
         attention_cases("materialised", (24,))
         row_cases()
         layer_cases()
+        decode_cases()
     print("all cases ran")

@@ -189,7 +189,6 @@ def test_a_graph_follows_the_lengths():
         assert torch.equal(output, check_decoding(*case, lengths))
 
 
-@pytest.mark.usefixtures("lenient")
 def test_compiles_as_one_graph_for_any_shape(device):
     def step(q, x, lengths):
         rows = quantize_kv(x, 2)

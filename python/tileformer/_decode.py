@@ -6,9 +6,10 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from . import _C, _decode_operators, _kv_format
+from . import _C, _kv_format
 from ._autograd.support import needs_gradient
 from ._kv_format import FORMATS, HALF_DTYPES, HEAD_SIZES, RowFormat, format_of
+from ._operators import decode as operators
 from ._paths import choose
 
 _MOST_NEW_TOKENS = 8
@@ -77,7 +78,7 @@ def decode_attention(
 
 
 def _kernels() -> ModuleType:
-    return _decode_operators if torch.compiler.is_compiling() else _C
+    return operators if torch.compiler.is_compiling() else _C
 
 
 def softmax_scale(scale: float | None, head_size: int) -> float:
