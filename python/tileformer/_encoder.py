@@ -5,6 +5,8 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from . import _masks
+from ._cache import KVCache
+from ._cached_forward import run_stack
 from ._fused import FusedLayer
 from ._fusion import difference, forwards, read_parts
 from ._layer import TransformerEncoderLayer
@@ -67,7 +69,10 @@ class TransformerEncoder(nn.TransformerEncoder):
         mask: Tensor | None = None,
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
+        cache: KVCache | None = None,  # the ONNX tracer cannot pass a keyword-only argument
     ) -> Tensor:
+        if cache is not None:
+            return run_stack(self, src, src_key_padding_mask, is_causal, cache)
         if isinstance(src, Proxy):
             return record_call(self, TransformerEncoder, src, mask, src_key_padding_mask, is_causal)
         if src_key_padding_mask is not None and can_leave_graph() and self._skips_padding(src):

@@ -9,6 +9,8 @@ from torch.fx import Proxy
 
 from . import _masks
 from ._attention import MultiheadAttention, token_shape
+from ._cache import KVCache
+from ._cached_forward import run_layer
 from ._fused import FusedLayer
 from ._fusion import Parts, read_parts
 from ._masks import MaskNames, ScoreShape
@@ -95,7 +97,10 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         src_mask: Tensor | None = None,
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
+        cache: KVCache | None = None,  # the ONNX tracer cannot pass a keyword-only argument
     ) -> Tensor:
+        if cache is not None:
+            return run_layer(self, src, src_key_padding_mask, is_causal, cache)
         if isinstance(src, Proxy):
             masks = src_mask, src_key_padding_mask
             return record_call(self, TransformerEncoderLayer, src, *masks, is_causal)
