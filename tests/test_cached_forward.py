@@ -125,6 +125,13 @@ def test_under_torch_compile():
     assert torch.equal(compiled, eager)
 
 
+def test_the_argument_does_not_trip_the_onnx_tracer(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    ours, _ = build("cpu", torch.float32, layers=1)
+    torch.onnx.export(ours, (torch.randn(2, 3, 128),), tmp_path / "m.onnx", dynamo=False)
+    assert len(onnx.load(tmp_path / "m.onnx").graph.input) == 1
+
+
 def test_a_gradient_is_refused(device):
     ours, _ = build(device)
     x = torch.randn(3, LENGTH, 128, device=device, dtype=torch.bfloat16)

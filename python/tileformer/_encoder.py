@@ -21,7 +21,8 @@ _PLAIN_LAYERS = forwards(TransformerEncoderLayer)
 class TransformerEncoder(nn.TransformerEncoder):
     """`torch.nn.TransformerEncoder`, with the same arguments and `state_dict`.
 
-    `skip_padding` and `save_memory` are turned on in its layers, as by `convert`.
+    `skip_padding` and `save_memory` are turned on in its layers, as by `convert`. `forward` also
+    takes `cache=`, a `KVCache`.
     """
 
     def __init__(
@@ -69,7 +70,8 @@ class TransformerEncoder(nn.TransformerEncoder):
         mask: Tensor | None = None,
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
-        cache: KVCache | None = None,  # the ONNX tracer cannot pass a keyword-only argument
+        *,
+        cache: KVCache | None = None,
     ) -> Tensor:
         if cache is not None:
             return run_stack(self, src, src_key_padding_mask, is_causal, cache)

@@ -27,7 +27,8 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
     """`torch.nn.TransformerEncoderLayer`, with the same arguments and `state_dict`.
 
     `skip_padding` computes real tokens only, and returns zeros at padded positions. `save_memory`
-    holds less for the backward, which recomputes the rest.
+    holds less for the backward, which recomputes the rest. `forward` also takes `cache=`, a
+    `KVCache`.
     """
 
     # For converted layers, which were not built by this class.
@@ -97,7 +98,8 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         src_mask: Tensor | None = None,
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
-        cache: KVCache | None = None,  # the ONNX tracer cannot pass a keyword-only argument
+        *,
+        cache: KVCache | None = None,
     ) -> Tensor:
         if cache is not None:
             return run_layer(self, src, src_key_padding_mask, is_causal, cache)

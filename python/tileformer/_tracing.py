@@ -55,7 +55,10 @@ def scripted_as(stand_in: Callable[..., Any]) -> Callable[[_Function], _Function
     """
 
     def decorate(forward: Any) -> Any:
-        forward.__signature__ = inspect.signature(forward)
+        # Less keyword-only arguments: the ONNX tracer would pass their defaults by position.
+        signature = inspect.signature(forward)
+        positional = [p for p in signature.parameters.values() if p.kind is not p.KEYWORD_ONLY]
+        forward.__signature__ = signature.replace(parameters=positional)
         forward.__wrapped__ = stand_in
         return forward
 
