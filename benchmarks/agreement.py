@@ -29,5 +29,5 @@ def tolerance(dtype: torch.dtype, *, gated: bool = False) -> float:
 def require_agreement(what: str, found: float, limit: float) -> None:
     if not found <= limit:
         raise DisagreementError(
-            f"{what} disagrees with eager PyTorch: relative error {found:.3g} > {limit:.3g}"
+            f"{what} disagrees with stock's training path: relative error {found:.3g} > {limit:.3g}"
         )

@@ -33,8 +33,11 @@ def layer_job(workload: Workload, training: bool, peers: Sequence[str]) -> Calla
         require_agreement(name, distance(results_of(step), reference), limit + 1.25 * noise)
         return step
 
+    # Stock's fast path for inference computes erf GELU in its tanh form.
+    torch.backends.mha.set_fastpath_enabled(False)
     reference = results_of(build_step("eager", exact, training=training))
     noise = distance(results_of(build_step("eager", workload, training=training)), reference)
+    torch.backends.mha.set_fastpath_enabled(True)
     if training and workload.dropout > 0:
         for name in {"tileformer", "expert"}.intersection(names):
             check(name, build_step(name, exact, training=training, compiled=False), 0.0)
@@ -44,9 +47,9 @@ def layer_job(workload: Workload, training: bool, peers: Sequence[str]) -> Calla
         try:
             check(name, step, noise)
         except DisagreementError as error:
-            # That peer is PyTorch's own module, so the fault is the compiler's. It is raced as it
-            # is, since options that mend it could also slow it.
-            if name != "compile":
+            # Those peers are PyTorch's own module, so the fault is its fast path's or the
+            # compiler's. They are raced as they are, since a cure could also slow them.
+            if name not in ("eager", "compile"):
                 raise
             notes.append(str(error))
 

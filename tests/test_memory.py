@@ -171,6 +171,7 @@ def peak_bytes(module, batch, length):
 
 @pytest.mark.parametrize("sizes", [(40, 500), (4, 5000)], ids=short)
 def test_ten_times_the_tokens_take_at_most_eleven_times_the_memory(layer, sizes, one_thread):
+    peak_bytes(layer, 1, 8)  # cuBLAS's workspace stays allocated
     assert peak_bytes(layer, *sizes) <= 11 * peak_bytes(layer, 4, 500)
 
 
