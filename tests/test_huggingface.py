@@ -80,7 +80,7 @@ def test_each_dropout_rate_reaches_its_site(family):
 def test_activations(device, activation):
     stock, ours = twins("Bert", device, hidden_act=activation)
     inputs = inputs_for("Bert", device)
-    torch.testing.assert_close(ours(**inputs)[0], stock(**inputs)[0], atol=2e-5, rtol=0)
+    check(stock, ours, inputs)
     if device == "cuda":
         expected = "composed" if activation == "quick_gelu" else "fused"
         assert layer_rows(ours, inputs)[0].path == expected
