@@ -74,7 +74,7 @@ def main() -> None:
     if arguments.context <= PROMPT + 1 or arguments.windows < 1:
         parser.error(f"--context must be over {PROMPT + 1}, and --windows positive")
     try:
-        text = arguments.text.read_text() if arguments.text else default_text()
+        text = arguments.text.read_text("utf-8-sig") if arguments.text else default_text()
         tokenizer = AutoTokenizer.from_pretrained(arguments.model)
         tokens = torch.tensor(tokenizer.encode(text, verbose=False))
         model: Any = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
