@@ -12,7 +12,7 @@ from tqdm import tqdm
 from . import kernels
 from .contenders import PEERS
 from .errors import error_job
-from .layers import layer_job, scaling_job
+from .layers import MODES, compiled_job, layer_job, scaling_job
 from .parallel import Job, Row, run_jobs
 from .report import write_report
 from .workloads import load_workloads
@@ -32,11 +32,14 @@ def parse_arguments() -> argparse.Namespace:
             flag, nargs="*", choices=choices, default=default, metavar="NAME", help=names
         )
 
-    modes, peers = ["training", "inference"], list(PEERS)
+    modes, peers = list(MODES), list(PEERS)
     subset("--workloads", [*MAIN, *SWEEP], None)
     subset("--modes", modes, modes)
     subset("--peers", peers, peers)
     parser.add_argument("--sweep", action="store_true", help="race on other models' shapes")
+    parser.add_argument(
+        "--compiled", action="store_true", help="race tileformer under torch.compile against itself"
+    )
     parser.add_argument("--no-kernels", action="store_true", help="run the races on layers alone")
     parser.add_argument("--jobs", type=int, help="races to build at once (default: as many as fit)")
     parser.add_argument("--output", type=Path, default=Path("results"), help="a folder")
@@ -51,14 +54,14 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def chosen_jobs(arguments: argparse.Namespace) -> dict[str, Job]:
+    with_peers = functools.partial(layer_job, peers=arguments.peers)
+    job = compiled_job if arguments.compiled else with_peers
     jobs: dict[str, Job] = {
-        f"{workload}, {mode}": functools.partial(
-            layer_job, (MAIN | SWEEP)[workload], mode == "training", arguments.peers
-        )
+        f"{workload}, {mode}": functools.partial(job, (MAIN | SWEEP)[workload], mode == "training")
         for mode in arguments.modes
         for workload in arguments.workloads
     }
-    if not arguments.no_kernels:
+    if not (arguments.no_kernels or arguments.compiled):
         shapes = kernels.SWEPT_ATTENTION_SHAPES if arguments.sweep else kernels.ATTENTION_SHAPES
         jobs["attention"] = functools.partial(kernels.attention_job, shapes)
         if not arguments.sweep:

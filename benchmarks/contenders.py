@@ -22,6 +22,7 @@ OURS: dict[str, dict[str, bool]] = {
     "one thread": {"skip_padding": True},
 }
 PEERS = ("eager", "compile", "expert")
+COMPILED = {"compiled": "default", "reduce-overhead": "reduce-overhead"}  # ours, in those modes
 GRAPHED = ("in a graph", "expert")  # these are timed as one CUDA graph
 
 
@@ -37,10 +38,10 @@ def build_step(name: str, workload: Workload, *, training: bool, compiled: bool 
     inputs = Inputs(workload)
     stack = stock_stack(workload, training=training)
     model: nn.Module = Expert(stack, workload, inputs) if name == "expert" else stack
-    if name in OURS:
-        tileformer.convert(model, **OURS[name])
-    compiles = compiled and name in ("compile", "expert")
-    call = torch.compile(model, dynamic=False) if compiles else model
+    if name not in PEERS:
+        tileformer.convert(model, **OURS.get(name, {}))
+    compiles = compiled and name in ("compile", "expert", *COMPILED)
+    call = torch.compile(model, dynamic=False, mode=COMPILED.get(name)) if compiles else model
     leaves = [inputs.x, *model.parameters()]
 
     def step() -> tuple[Tensor, ...]:

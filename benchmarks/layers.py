@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .agreement import DisagreementError, distance, require_agreement, tolerance
-from .contenders import GRAPHED, Step, build_step, ours_for, weight_gemms
+from .contenders import COMPILED, GRAPHED, Step, build_step, ours_for, weight_gemms
 from .parallel import Row
 from .timing import graphed, kernel_seconds, peak_bytes, race
 from .workloads import Inputs, Workload
+
+MODES = ("training", "inference")
 
 
 def layer_job(workload: Workload, training: bool, peers: Sequence[str]) -> Callable[[], list[Row]]:
@@ -67,13 +69,27 @@ def layer_job(workload: Workload, training: bool, peers: Sequence[str]) -> Calla
 
         row = {
             "workload": workload.name,
-            "mode": "training" if training else "inference",
+            "mode": MODES[not training],
             "ms_per_layer": ms_a_layer(race(steps)),
             "kernel_ms_per_layer": ms_a_layer(kernel_seconds(steps["tileformer"])),
             "peak_MiB": peaks,
             "notes": notes,
         }
         return [row]
+
+    return measure
+
+
+def compiled_job(workload: Workload, training: bool) -> Callable[[], list[Row]]:
+    """tileformer's stack under torch.compile, against the plain call. None skips padding."""
+    names = {"plain": "unskipped", **{name: name for name in COMPILED}}
+    steps = {label: build_step(name, workload, training=training) for label, name in names.items()}
+    for step in steps.values():
+        step()
+
+    def measure() -> list[Row]:
+        times = {name: time * 1e3 / workload.layers for name, time in race(steps).items()}
+        return [{"compiled": f"{workload.name}, {MODES[not training]}", "ms_per_layer": times}]
 
     return measure
 

@@ -37,6 +37,7 @@ def write_report(results: dict[str, Any], folder: Path) -> str:
         "attention": _attention_table,
         "scaling": _scaling_table,
         "errors": _error_table,
+        "compiled": _compiled_table,
     }
     for key, table in by_key.items():
         if rows := [row for row in results["kernels"] if key in row]:
@@ -93,6 +94,16 @@ def _scaling_table(rows: Rows) -> str:
         for row in rows
     ]
     return _table(["batch x length", *first], body)
+
+
+def _compiled_table(rows: Rows) -> str:
+    body = []
+    for row in rows:
+        plain, *others = row["ms_per_layer"].values()
+        body.append(
+            [row["compiled"], f"{plain:.3f}", *(f"{t:.3f} ({t / plain:.2f})" for t in others)]
+        )
+    return _table(["ms a layer", *rows[0]["ms_per_layer"]], body)
 
 
 def _error_table(rows: Rows) -> str:

@@ -36,6 +36,7 @@ def test_the_report_gives_ratios_and_three_files(tmp_path):
             {"kernel": "softmax", "TB_per_s": {"tileformer": 2.7, "PyTorch": 1.0, "copy": 3.0}},
             {"attention": "1, 2, 3, 4", "us": {"tileformer": 10, "cuDNN": 40, "other": 20}},
             {"errors": "linear", "relative": {"tileformer": 1.2e-7, "stock": 4e-7}},
+            {"compiled": "tiny, training", "ms_per_layer": {"plain": 2.0, "compiled": 1.9}},
             {"scaling": "8 x 5", "figures": {"MiB": 10}},
             {"scaling": "80 x 5", "figures": {"MiB": 97}},
         ],
@@ -50,6 +51,7 @@ def test_the_report_gives_ratios_and_three_files(tmp_path):
         "+5.0%",
         "1.70x",
         "(9.7x)",
+        "1.900 (0.95)",
         ": a remark",
     ):
         assert figure in tables

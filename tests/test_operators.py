@@ -10,6 +10,7 @@ from support.accuracy import differentiate
 from support.layers import PRECISIONS, each_route, our_layer, run_module
 from tileformer import _fusion, use_attention
 from tileformer._operators import layer_plan
+from tileformer._operators.layer import LoweredLayer
 
 pytestmark = pytest.mark.gpu
 ops = torch.ops.tileformer
@@ -31,8 +32,8 @@ def attention(kind, dropout, mask):
 def plan_for(layer, kind, autocast):
     parts = _fusion.read_parts(layer)
     flags = parts.attention.batch_first, layer.norm_first, False, layer.save_memory
-    options = 4, *flags, parts.activation.name, kind, parts.eps, parts.dropout
-    return parts.parameters, options, layer_plan.Plan(*options, autocast and str(autocast)[6:])
+    options = 4, *flags, parts.activation, kind, parts.eps, parts.dropout
+    return parts.parameters, options, layer_plan.Plan(*options, autocast)
 
 
 def whole_layer():
@@ -40,18 +41,36 @@ def whole_layer():
     return leaf(2, 9, 64, dtype=torch.float32), *parameters, None, None, *options, None
 
 
+def masked_layer():
+    layer = our_layer("cuda", torch.bfloat16, 160)
+    parameters, options, _ = plan_for(layer, "materialised", None)
+    return leaf(2, 9, 160), *parameters, None, leaf(1, 1, 9, 9), *options, None
+
+
 def layer_forward():
     x, seed = leaf(2, 9, 160), torch.tensor([5], device="cuda")
     layer = our_layer("cuda", x.dtype, 160, dropout=0.25)
     parameters, _, plan = plan_for(layer, "materialised", None)
     plan = layer_plan.for_training(plan, x, parameters[:8:2])
-    return plan.encode(), x, *parameters, None, leaf(1, 1, 9, 9), seed
+    tensors = [tensor.detach() for tensor in (x, *parameters)]
+    return *tensors, None, leaf(1, 1, 9, 9).detach(), seed, *plan
 
 
-# The backward operators are checked as part of their forwards' gradients.
+def layer_backward():
+    arguments = layer_forward()
+    output, kept = ops.encoder_layer_forward(*arguments)
+    saved = dict(zip(arguments[-1], kept, strict=True))
+    saved[layer_plan.Saved.ATTENTION_INPUT] = arguments[0]
+    by_slot = [saved.get(slot) for slot in range(layer_plan.Saved.COUNT)]
+    return torch.randn_like(output), *arguments[1:-1], by_slot, [True] * 14
+
+
+# The other backward operators are checked as part of their forwards' gradients.
 CASES = {
     "encoder_layer": whole_layer,
+    "encoder_layer-masked": masked_layer,
     "encoder_layer_forward": layer_forward,
+    "encoder_layer_backward": layer_backward,
     "attention_forward-tiled": lambda: attention("portable", 0.25, None),
     "attention_forward-materialised": lambda: attention("materialised", 0.25, leaf(1, 3, 9, 11)),
     "layer_norm_forward": lambda: (leaf(3, 5, 24), leaf(24), None, 1e-5),
@@ -88,10 +107,12 @@ def test_one_plan_serves_every_size(width, kind, precision):
             with use_attention(kind), torch.random.fork_rng(devices=[torch.cuda.current_device()]):
                 expected = run_module(layer, x, autocast=autocast)
             seed = torch.empty(1, dtype=torch.int64, device="cuda").random_()
-            arguments = plan.encode(), x, *parameters, None, None, seed
-            output, saved = ops.encoder_layer_forward(*arguments)
-            with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-                fakes = ops.encoder_layer_forward(*arguments)[1]
+            tensors = x, *parameters, None, None, seed
+            with torch.no_grad():
+                saved = ops.encoder_layer_forward(*tensors, *plan)[1]
+                with FakeTensorMode(allow_non_fake_inputs=True):
+                    fakes = ops.encoder_layer_forward(*tensors, *plan)[1]
+            output = LoweredLayer.apply(plan, *tensors)
             assert [(t.shape, t.dtype) for t in saved] == [(t.shape, t.dtype) for t in fakes]
             results = differentiate(output, {"input 0": x, **dict(layer.named_parameters())})
             errors = [(results[name] - exact).float().norm() for name, exact in expected.items()]

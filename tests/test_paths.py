@@ -139,7 +139,7 @@ def test_use_attention_names_the_kinds():
 def test_plain_children_fuse_whichever_package_they_are_from():
     parts = _fusion.read_parts(stock_layer("cpu", dropout=0.25, activation=nn.SiLU()))
     assert parts.dropout == (0.25,) * 4
-    assert parts.activation.name == "silu"
+    assert parts.activation == "silu"
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,6 @@ from support.accuracy import (
     unaligned,
 )
 from tileformer import _C, functional
-from tileformer._autograd.activation import bias_activation_dropout
 
 # Around each change of team: a quad, a warp, whole warps, a row wider than a team.
 SHAPES = [(3, 1), (37, 7), (70, 32), (33, 100), (129, 256), (65, 264), (1301, 768), (19, 1001)]
@@ -115,9 +114,20 @@ ACTIVATIONS = {
 def test_bias_activation_dropout(shape, rate, name, dtype):
     seed = replay.next_seed()
     factors = replay.dropout_factors("activation", rate, seed, shape)
-    kind, site = getattr(_C.Activation, name), _C.DropoutSite.activation
+    options = name, "activation", rate, seed
+
+    class Kernels(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, bias):
+            ctx.save_for_backward(x, bias)
+            return _C.activation_forward(x, bias, *options)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return _C.activation_backward(grad, *ctx.saved_tensors, *options)
+
     check_function(
-        lambda x, bias: bias_activation_dropout(x, bias, kind, site, rate, seed),
+        lambda x, bias: Kernels.apply(x, bias),
         lambda x, bias: (ACTIVATIONS[name](x + bias) * factors).to(x.dtype),
         x=3 * torch.randn(shape, device="cuda", dtype=dtype),
         bias=torch.randn(shape[1], device="cuda", dtype=dtype),

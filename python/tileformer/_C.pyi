@@ -1,5 +1,6 @@
+"""The extension, as `csrc/module.cpp` binds it. `csrc/ops/names.h` lists the `str` values."""
+
 from collections.abc import Sequence
-from enum import Enum
 
 from torch import Tensor, device, dtype
 
@@ -10,27 +11,9 @@ LARGEST_TILED_HEAD: int
 LARGEST_HOPPER_HEAD: int
 LARGEST_FLOAT32_HEAD: int
 
-class Activation(Enum):
-    identity = 0
-    relu = 1
-    gelu = 2
-    gelu_tanh = 3
-    silu = 4
-
-class AttentionKind(Enum):
-    materialised = 0
-    portable = 1
-    hopper = 2
-
-class DropoutSite(Enum):
-    attention = 0
-    attention_output = 1
-    activation = 2
-    feed_forward_output = 3
-
 class AttentionOptions:
     def __init__(
-        self, kind: AttentionKind, scale: float, dropout: float, causal: bool, true_keeps: bool, /
+        self, kind: str, scale: float, dropout: float, causal: bool, true_keeps: bool, /
     ) -> None: ...
 
 class LayerOptions:
@@ -42,8 +25,8 @@ class LayerOptions:
         norm_first: bool,
         causal: bool,
         save_memory: bool,
-        activation: Activation,
-        attention: AttentionKind,
+        activation: str,
+        attention: str,
         eps: Sequence[float],
         dropout: Sequence[float],
         autocast_dtype: dtype | None,
@@ -60,14 +43,14 @@ class PackingPlan:
     moved: bool
 
 def activation_forward(
-    x: Tensor, bias: _Maybe, activation: Activation, site: DropoutSite, rate: float, seed: _Maybe, /
+    x: Tensor, bias: _Maybe, activation: str, site: str, rate: float, seed: _Maybe, /
 ) -> Tensor: ...
 def activation_backward(
     grad_y: Tensor,
     x: Tensor,
     bias: _Maybe,
-    activation: Activation,
-    site: DropoutSite,
+    activation: str,
+    site: str,
     rate: float,
     seed: _Maybe,
     /,
@@ -107,25 +90,6 @@ def encoder_layer(
     differentiable: bool,
     /,
 ) -> Tensor: ...
-def encoder_layer_forward(
-    input: Tensor,
-    parameters: _Maybes,
-    masks: _Maybes,
-    seed: _Maybe,
-    options: LayerOptions,
-    save: bool,
-    /,
-) -> tuple[Tensor, list[_Maybe]]: ...
-def encoder_layer_backward(
-    grad_output: Tensor,
-    parameters: _Maybes,
-    masks: _Maybes,
-    seed: _Maybe,
-    options: LayerOptions,
-    saved: _Maybes,
-    wanted: Sequence[bool],
-    /,
-) -> list[_Maybe]: ...
 def layer_norm_forward(
     input: Tensor, weight: _Maybe, bias: _Maybe, eps: float, save: bool, /
 ) -> tuple[Tensor, _Maybe]: ...

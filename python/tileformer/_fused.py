@@ -6,15 +6,12 @@ import torch
 from torch import Tensor
 
 from . import _C
-from ._autograd.attention import KINDS
 from ._autograd.support import masks_to_save, needs_gradient
 from ._fusion import Parts
 from ._masks import Masks
 from ._nested import Sequences
 from ._operators.layer import encoder_layer
 from ._paths import autocast_dtype
-
-_ACTIVATIONS = tuple(_C.Activation.__members__.items())
 
 
 class FusedLayer(NamedTuple):
@@ -42,7 +39,7 @@ class FusedLayer(NamedTuple):
             masks.causal,
             self.save_memory,
             parts.activation,
-            KINDS[self.attention],
+            self.attention,
             parts.eps,
             parts.dropout,
             autocast_dtype(),
@@ -72,7 +69,7 @@ class FusedLayer(NamedTuple):
             self.norm_first,
             masks.causal,
             self.save_memory,
-            next(name for name, kind in _ACTIVATIONS if kind is parts.activation),
+            parts.activation,
             self.attention,
             parts.eps,
             parts.dropout,

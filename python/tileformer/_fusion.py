@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn.modules import module as module_globals
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from . import _C
 from ._attention import MultiheadAttention
 from ._norm import LayerNorm
 from ._paths import unusual_tensor
@@ -34,13 +33,13 @@ _CHILDREN = {
 }
 _BLOCKS = {name: getattr(nn.TransformerEncoderLayer, name) for name in ("_sa_block", "_ff_block")}
 _ACTIVATION_MODULES = forwards(nn.ReLU, nn.GELU, nn.SiLU)
-_ACTIVATION_FUNCTIONS: tuple[tuple[Any, _C.Activation], ...] = (
-    (F.gelu, _C.Activation.gelu),
-    (F.relu, _C.Activation.relu),
-    (F.silu, _C.Activation.silu),
-    (torch.relu, _C.Activation.relu),
+_ACTIVATION_FUNCTIONS: tuple[tuple[Any, str], ...] = (
+    (F.gelu, "gelu"),
+    (F.relu, "relu"),
+    (F.silu, "silu"),
+    (torch.relu, "relu"),
 )
-_GELU_FORMS = {"none": _C.Activation.gelu, "tanh": _C.Activation.gelu_tanh}
+_GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
 class Heads(NamedTuple):
@@ -55,7 +54,7 @@ class Parts(NamedTuple):
     """A fusable layer, as read for one call."""
 
     attention: nn.MultiheadAttention | Heads
-    activation: _C.Activation
+    activation: str
     parameters: tuple[Tensor | None, ...]  # in the order of layer::Parameter
     eps: tuple[float, float]
     dropout: tuple[float, float, float, float]  # by DropoutSite
@@ -141,7 +140,7 @@ def difference(child: Any, plain_classes: dict[type, Any], idle_hooks: int = 0) 
     return None
 
 
-def recognise(activation: Any) -> _C.Activation | None:
+def recognise(activation: Any) -> str | None:
     for function, kind in _ACTIVATION_FUNCTIONS:
         if activation is function:
             return kind
@@ -149,7 +148,7 @@ def recognise(activation: Any) -> _C.Activation | None:
         return None
     if isinstance(activation, nn.GELU):
         return _GELU_FORMS.get(activation.approximate)
-    return _C.Activation.relu if isinstance(activation, nn.ReLU) else _C.Activation.silu
+    return "relu" if isinstance(activation, nn.ReLU) else "silu"
 
 
 def read(module: nn.Module, name: str) -> Tensor | None:

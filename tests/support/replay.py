@@ -16,8 +16,7 @@ def next_seed():
 def dropout_factors(site, rate, seed, shape):
     """0, or the survivors' scale. Every kernel takes a mask by row and column of its matrix."""
     ones = torch.ones(shape, device="cuda")
-    site = getattr(_C.DropoutSite, site)
-    return _C.activation_forward(ones, None, _C.Activation.identity, site, rate, seed)
+    return _C.activation_forward(ones, None, "identity", site, rate, seed)
 
 
 def attention_with(factors):

@@ -91,4 +91,8 @@ Gradients backward(const Tensor& grad_output, const Arguments& arguments, const 
 Tensor apply(const Tensor& input, MaybeParameters parameters, MaybeMasks masks, MaybeTensor starts,
              const Options& options, bool differentiable);
 
+// The words of ReLU gates for each token, if such a feed-forward block is narrow; otherwise 0.
+int64_t narrow_gate_words(at::Device device, ScalarType dtype, int64_t tokens, int64_t width,
+                          int64_t hidden);
+
 }  // namespace tileformer::layer

@@ -11,8 +11,6 @@ from .._operators import attention as operators
 from .._operators import library
 from .support import masks_to_save, needs_gradient
 
-KINDS = operators.KINDS
-
 
 class _Attention(torch.autograd.Function):
     @staticmethod

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor, nn
 from transformers import activations
 
-from .. import _C, _fusion
+from .. import _fusion
 from .._fusion import Heads, Parts, difference, forwards
 from .._paths import unusual_tensor
 from .attention import NAME, is_requested
 
 PLAIN_ATTENTION = (NAME, "sdpa", "eager")  # the others may have rules of their own
 _ACTIVATIONS = {
-    activations.GELUActivation: _C.Activation.gelu,
-    activations.GELUTanh: _C.Activation.gelu_tanh,
-    activations.NewGELUActivation: _C.Activation.gelu_tanh,
-    activations.SiLUActivation: _C.Activation.silu,
+    activations.GELUActivation: "gelu",
+    activations.GELUTanh: "gelu_tanh",
+    activations.NewGELUActivation: "gelu_tanh",
+    activations.SiLUActivation: "silu",
 }
 _ACTIVATION_MODULES = forwards(*_ACTIVATIONS)
 
@@ -130,7 +130,7 @@ def _why_unusual(
     return None
 
 
-def _recognise(activation: Any) -> _C.Activation | None:
+def _recognise(activation: Any) -> str | None:
     if difference(activation, _ACTIVATION_MODULES) is None:
         return _ACTIVATIONS[type(activation)]
     return _fusion.recognise(activation)

@@ -9,7 +9,6 @@ from .. import _C
 from .library import define
 
 _Maybe = Tensor | None
-KINDS = dict(_C.AttentionKind.__members__)
 SOFTMAX_STATISTICS = 2  # floats in a SoftmaxStatistics
 _INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? padding, Tensor? general, Tensor? seed"
 _OPTIONS = "str kind, float? scale, float dropout, bool causal, bool true_keeps"
@@ -20,10 +19,10 @@ def options_for(
 ) -> _C.AttentionOptions:
     if scale is None:
         scale = max(query.size(3), 1) ** -0.5
-    return _C.AttentionOptions(KINDS[kind], scale, dropout, causal, true_keeps)
+    return _C.AttentionOptions(kind, scale, dropout, causal, true_keeps)
 
 
-def unpadded(scores: _Maybe) -> _Maybe:
+def _unpadded(scores: _Maybe) -> _Maybe:
     return None if scores is None else scores.contiguous()
 
 
@@ -32,7 +31,7 @@ def _forward(*arguments: Any) -> tuple[_Maybe, ...]:
     out, softmax, dropped = _C.attention_forward(
         query, key, value, (padding, general), seed, options_for(query, *options), True
     )
-    return out, unpadded(softmax), unpadded(dropped)
+    return out, _unpadded(softmax), _unpadded(dropped)
 
 
 def _backward(grad_out: Tensor, grad_weights: _Maybe, *arguments: Any) -> tuple[_Maybe, ...]:
@@ -41,7 +40,7 @@ def _backward(grad_out: Tensor, grad_weights: _Maybe, *arguments: Any) -> tuple[
     *gradients, grad_scores = _C.attention_backward(
         grad_out, grad_weights, query, key, value, (padding, general), seed, options, results
     )
-    return *gradients, unpadded(grad_scores) if arguments[-1] else None
+    return *gradients, _unpadded(grad_scores) if arguments[-1] else None
 
 
 def _empty_heads(like: Tensor, size: int, kind: str) -> Tensor:

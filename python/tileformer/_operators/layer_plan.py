@@ -5,8 +5,6 @@ and length. So a plan names tensors that the forward has at any size; the rest a
 backward, which recomputes whatever it is not given, needs no plan of its own.
 """
 
-import functools
-import json
 import math
 from collections.abc import Sequence
 from enum import IntEnum
@@ -16,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .attention import KINDS, SOFTMAX_STATISTICS
+from .attention import SOFTMAX_STATISTICS
 from .kernels import NORM_STATISTICS
 
 _TYPICAL_TOKENS = 1 << 14
@@ -41,7 +39,7 @@ class Saved(IntEnum):
 
 
 class Plan(NamedTuple):
-    """A layer's options, and then what it saves. Operators take it as one string."""
+    """A layer's options, and then what it saves. The operators take these in this order."""
 
     heads: int
     batch_first: bool
@@ -52,49 +50,32 @@ class Plan(NamedTuple):
     attention: str
     eps: Sequence[float]
     dropout: Sequence[float]
-    autocast: str | None  # a dtype's name
-    kept: Sequence[int] = ()  # the slots that the forward returns
-    input_slot: int | None = None  # holds the input itself, which an operator may not return
+    autocast: torch.dtype | None
     gate_words: int = 0  # where the activation's trace is a narrow block's gates
+    kept: Sequence[int] = ()  # the slots that the forward returns
 
-    def encode(self) -> str:
-        return json.dumps(self)
+    @property
+    def input_slot(self) -> int:
+        """Where the input itself is saved, if it has the dtype. An operator may not return it."""
+        return Saved.NORM1_INPUT if self.norm_first else Saved.ATTENTION_INPUT
+
+    def saves_input(self, input: Tensor) -> bool:
+        branch, stream = self.dtypes(input)
+        return input.dtype == (stream if self.norm_first else branch)
 
     def dtypes(self, input: Tensor) -> tuple[torch.dtype, torch.dtype]:
         """Of the GEMMs' operands, and of the residual stream."""
         if self.autocast is None:
             return input.dtype, input.dtype
-        branch = getattr(torch, self.autocast)
+        branch = self.autocast
         return branch, torch.promote_types(input.dtype, branch) if self.norm_first else torch.float
-
-    def narrow_gate_words(self, tokens: Tensor, count: int, hidden: int) -> int:
-        branch, width = self.dtypes(tokens)[0], int(tokens.size(2))
-        return _C.narrow_gate_words(tokens.device, branch, count, width, int(hidden))
-
-
-@functools.lru_cache(maxsize=256)
-def decode(text: str) -> tuple[Plan, _C.LayerOptions]:
-    plan = Plan(*json.loads(text))
-    return plan, _C.LayerOptions(
-        plan.heads,
-        0,
-        plan.batch_first,
-        plan.norm_first,
-        plan.causal,
-        plan.save_memory,
-        _C.Activation.__members__[plan.activation],
-        KINDS[plan.attention],
-        plan.eps,
-        plan.dropout,
-        None if plan.autocast is None else getattr(torch, plan.autocast),
-    )
 
 
 def for_training(plan: Plan, input: Tensor, weights: Sequence[Tensor]) -> Plan:
     """Fills in what is saved. No size of `input` but its width has a say."""
-    branch, stream = plan.dtypes(input)
-    hidden, lean = weights[2].size(0), plan.save_memory
-    gate_words = plan.narrow_gate_words(input, _TYPICAL_TOKENS, hidden)
+    branch, lean = plan.dtypes(input)[0], plan.save_memory
+    width, hidden = int(input.size(2)), int(weights[2].size(0))
+    gate_words = _C.narrow_gate_words(input.device, branch, _TYPICAL_TOKENS, width, hidden)
     narrow, relu, tiled = (
         gate_words > 0,
         plan.activation == "relu",
@@ -102,9 +83,7 @@ def for_training(plan: Plan, input: Tensor, weights: Sequence[Tensor]) -> Plan:
     )
     # Only the forward's own `save_memory` leaves the product as the trace. It gives up more than
     # the hidden activations unless those are a large share of everything, as they are here.
-    keeps_product = lean and tiled and not (narrow or relu) and bool(hidden >= input.size(2))
-    input_slot = Saved.NORM1_INPUT if plan.norm_first else Saved.ATTENTION_INPUT
-    is_input_saved = input.dtype == (stream if plan.norm_first else branch)
+    keeps_product = lean and tiled and not (narrow or relu) and hidden >= width
     keeps_attention = tiled or not lean
     keeps: dict[int, bool] = {
         **{slot: weight.dtype != branch and not lean for slot, weight in enumerate(weights)},
@@ -116,12 +95,11 @@ def for_training(plan: Plan, input: Tensor, weights: Sequence[Tensor]) -> Plan:
         Saved.ACTIVATION_TRACE: relu if narrow else keeps_product or not (relu or lean),
         Saved.HIDDEN: not (narrow or lean),
     }
-    if is_input_saved:
-        keeps[input_slot] = False
+    if plan.saves_input(input):
+        keeps[plan.input_slot] = False
     return plan._replace(
         save_memory=keeps_product,
         kept=[slot for slot in range(Saved.COUNT) if keeps.get(slot, True)],
-        input_slot=input_slot if is_input_saved else None,
         gate_words=gate_words if relu else 0,
     )
 

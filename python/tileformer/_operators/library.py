@@ -6,10 +6,16 @@ from typing import Any
 import torch
 
 
-def define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """`fake` allocates what `real` returns, for symbolic sizes too. A result may be None."""
+def define(
+    name: str, schema: str, real: Callable[..., Any] | None, fake: Callable[..., Any]
+) -> Any:
+    """`fake` allocates what `real` returns, for symbolic sizes too. A result may be None.
+
+    Without `real`, the extension registers it.
+    """
     torch.library.define(f"tileformer::{name}", schema, tags=[torch.Tag.pt2_compliant_tag])
-    torch.library.impl(f"tileformer::{name}", "cuda", real)
+    if real is not None:
+        torch.library.impl(f"tileformer::{name}", "cuda", real)
     torch.library.register_fake(f"tileformer::{name}", fake)
     return getattr(torch.ops.tileformer, name).default
 
