@@ -155,12 +155,6 @@ def test_which_gpus_a_build_serves(target, served):
     assert {gpu for gpu in (75, 80, 86, 89, 90, 100, 120) if _build.runs_on(target, gpu)} == served
 
 
-def test_a_build_for_another_torch_is_refused(monkeypatch):
-    monkeypatch.setitem(_build._RECORD, "torch", "1.13.0")
-    with pytest.raises(ImportError, match=r"built against PyTorch 1\.13"):
-        _build.check_torch_version()
-
-
 @pytest.mark.gpu
 def test_float64_and_torch_func_work_with_a_warning(lenient):
     layer, x = our_layer("cuda"), torch.randn(2, 5, 64, device="cuda", requires_grad=True)

@@ -2,7 +2,7 @@
 
 from . import _build
 
-_build.check_torch_version()  # before anything loads the extension
+_build.load_extension()  # before anything uses it
 
 from . import _huggingface, functional  # noqa: E402
 from ._attention import MultiheadAttention  # noqa: E402
