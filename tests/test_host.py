@@ -1,29 +1,13 @@
 """Builds and runs the GoogleTest programs in `host`, on the real headers and on broken ones."""
 
-import importlib.util
 import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
-from torch.utils.cpp_extension import CUDA_HOME
 
-HOST_TESTS = Path(__file__).parent / "host"
-SOURCES = Path(__file__).parents[1] / "csrc"
+from support.host import HOST_PROGRAMS, SOURCES, build_and_run
 
 
-def build_and_run(test, sources, folder):
-    cute = Path(importlib.util.find_spec("cutlass_library").origin).parent / "source" / "include"
-    program = folder / "program"
-    command = ["c++", "-std=c++20", "-O1", "-Wall", "-Werror", "-Wno-sign-compare", "-I", sources]
-    command += ["-isystem", cute, "-isystem", Path(CUDA_HOME, "include")]
-    command += ["-isystem", Path(CUDA_HOME, "include", "cccl")]
-    command += [HOST_TESTS / test, "-lgtest_main", "-lgtest", "-pthread", "-o", program]
-    subprocess.run(command, check=True)
-    return subprocess.run([program], capture_output=True, text=True)
-
-
-@pytest.mark.parametrize("test", sorted(path.name for path in HOST_TESTS.glob("*_test.cpp")))
+@pytest.mark.parametrize("test", sorted(path.name for path in HOST_PROGRAMS.glob("*_test.cpp")))
 def test_passes(test, tmp_path):
     result = build_and_run(test, SOURCES, tmp_path)
     assert result.returncode == 0, result.stdout[:4000]
