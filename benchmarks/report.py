@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-
+from .chart import speedup_chart
 from .contenders import PEERS
 
 Rows = Sequence[dict[str, Any]]
@@ -45,7 +44,7 @@ def write_report(results: dict[str, Any], folder: Path) -> str:
     tables = "\n\n".join(sections) + "\n"
     (folder / "benchmark.md").write_text(tables)
     if modes:
-        _chart(modes, results["gpu"]).savefig(folder / "benchmark.png", dpi=130)
+        speedup_chart(modes, sections[0]).savefig(folder / "benchmark.png", dpi=130)
     return tables
 
 
@@ -127,20 +126,3 @@ def _attention_table(rows: Rows) -> str:
         times = [f"{time:.0f}" for time in (ours, *peers)]
         body.append([row["attention"], *times, f"{min(peers) / ours:.2f}x"])
     return _table(["attention both ways, us", *rows[0]["us"], "against the better"], body)
-
-
-def _chart(modes: dict[str, Rows], gpu: str) -> Figure:
-    figure = Figure(figsize=(11, 3.6 * len(modes)), layout="constrained")
-    for index, (mode, rows) in enumerate(modes.items()):
-        axes = figure.add_subplot(len(modes), 1, index + 1)
-        names = [name for name in rows[0]["ms_per_layer"] if name not in ("GEMMs", *_KEYWORDS)]
-        for place, name in enumerate(names):
-            offset = (place - (len(names) - 1) / 2) / (len(names) + 1)
-            shares = [row["ms_per_layer"][name] / row["ms_per_layer"]["tileformer"] for row in rows]
-            axes.bar(
-                [i + offset for i in range(len(rows))], shares, 1 / (len(names) + 1), label=name
-            )
-        axes.set_xticks(range(len(rows)), [row["workload"] for row in rows], parse_math=False)
-        axes.set(title=f"{mode} on {gpu}", ylabel="time / tileformer's (lower is faster)")
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
-    return figure

@@ -38,13 +38,13 @@ def plan_for(layer, kind, autocast):
 
 def whole_layer():
     parameters, options, _ = plan_for(our_layer("cuda", bias=False), "portable", None)
-    return leaf(2, 9, 64, dtype=torch.float32), *parameters, None, None, *options, None
+    return leaf(2, 9, 64, dtype=torch.float32), *parameters, None, None, *options, None, 0
 
 
 def masked_layer():
     layer = our_layer("cuda", torch.bfloat16, 160)
     parameters, options, _ = plan_for(layer, "materialised", None)
-    return leaf(2, 9, 160), *parameters, None, leaf(1, 1, 9, 9), *options, None
+    return leaf(2, 9, 160), *parameters, None, leaf(1, 1, 9, 9), *options, None, 0
 
 
 def layer_forward():

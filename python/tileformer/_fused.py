@@ -10,7 +10,7 @@ from ._autograd.support import masks_to_save, needs_gradient
 from ._fusion import Parts
 from ._masks import Masks
 from ._nested import Sequences
-from ._operators.layer import encoder_layer
+from ._operators.layer import LOWERING, encoder_layer
 from ._paths import autocast_dtype
 
 
@@ -74,5 +74,6 @@ class FusedLayer(NamedTuple):
             parts.eps,
             parts.dropout,
             autocast_dtype(),
+            LOWERING,
         )
         return output[0] if unbatched else output

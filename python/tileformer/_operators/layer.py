@@ -5,6 +5,8 @@ so an exported program serves both inference and training. It lowers to `encoder
 `encoder_layer_backward`, which are in `csrc/ops/layer/compiled.cpp`.
 """
 
+import zlib
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,9 +31,15 @@ _OPTIONS = (
 _OF_BOTH_PASSES = f"{_TENSORS}, Tensor? seed, {_OPTIONS}, int gate_words"
 _WEIGHTS, _OF_LAYER, _MASKS, _SEED = slice(0, 8, 2), slice(12), slice(12, 14), 14
 
+# torch.compile's cache on disk knows a graph by its operators' arguments. With this among them, it
+# cannot hand one release's lowering to another.
+LOWERING = zlib.crc32(
+    b"".join(Path(__file__).with_name(name).read_bytes() for name in ("layer.py", "layer_plan.py"))
+)
+
 
 def _encoder_layer(input: Tensor, *arguments: Any) -> Tensor:
-    tensors, plan = arguments[:_SEED], Plan(*arguments[_SEED:])
+    tensors, plan = arguments[:_SEED], Plan(*arguments[_SEED:-1])
     seed = draw_seed(input) if any(plan.dropout) else None
     if not needs_gradient((input, *tensors)):
         return _forward(input, *tensors, seed, *plan)[0]
@@ -94,7 +102,7 @@ _backward = define(
 )
 torch.library.define(
     "tileformer::encoder_layer",
-    f"(Tensor input, {_TENSORS}, {_OPTIONS}) -> Tensor",
+    f"(Tensor input, {_TENSORS}, {_OPTIONS}, int lowering) -> Tensor",
     tags=[torch.Tag.pt2_compliant_tag, torch.Tag.nondeterministic_seeded],
 )
 torch.library.impl("tileformer::encoder_layer", "CompositeImplicitAutograd", _encoder_layer)
