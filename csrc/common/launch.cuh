@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <map>
 
 #include "common/launch.h"
 
@@ -22,22 +23,34 @@ __device__ __forceinline__ void await_earlier_kernels() {
 #endif
 }
 
-// Only code built for compute capability 9.0 or later waits for its predecessor by itself. A build
-// has PTX for its newest architecture alone, so such a GPU never runs the older code instead.
-inline bool kernels_wait_by_themselves() {
-  return std::max({__CUDA_ARCH_LIST__}) >= 900 &&
-         device_attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
+// Lets the next kernel start, as far as its own await_earlier_kernels.
+__device__ __forceinline__ void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Only code built for compute capability 9.0 or later waits for its predecessor. The GPU does not
+// tell: it may be running older PTX, beside Hopper kernels. So the kernel is asked, once a device.
+inline bool waits_by_itself(const char* name, const void* kernel) {
+  thread_local std::map<std::pair<const void*, int>, bool> answers;
+  const std::pair key(kernel, current_device());
+  if (const auto known = answers.find(key); known != answers.end()) return known->second;
+  cudaFuncAttributes attributes{};
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel), name);
+  return answers[key] = attributes.ptxVersion >= 90;
 }
 
 template <class... Parameters, class... Arguments>
 void launch_kernel(const char* name, void (*kernel)(Parameters...), LaunchShape shape,
                    cudaStream_t stream, const Arguments&... arguments) {
   if (shape.grid.x == 0) return;
-  allow_shared_bytes(name, reinterpret_cast<const void*>(kernel), shape.shared_bytes);
+  const auto* const entry = reinterpret_cast<const void*>(kernel);
+  allow_shared_bytes(name, entry, shape.shared_bytes);
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{shape.grid, shape.block, static_cast<size_t>(shape.shared_bytes),
-                                  stream,     &overlap,    kernels_wait_by_themselves() ? 1U : 0U};
+                                  stream,     &overlap,    waits_by_itself(name, entry) ? 1U : 0U};
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), name);
 }
 

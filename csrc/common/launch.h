@@ -43,7 +43,7 @@ inline int device_attribute(cudaDeviceAttr attribute) {
 
 inline int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
-// A kernel's `bytes` never change, so each thread asks once a device.
+// Each thread asks once a device, so a kernel's first call must give the most that it will use.
 inline void allow_shared_bytes(const char* name, const void* kernel, int bytes) {
   constexpr int kBytesWithoutAsking = 48 * 1024;
   if (bytes <= kBytesWithoutAsking) return;

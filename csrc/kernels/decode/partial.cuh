@@ -69,13 +69,6 @@ class SplitParts {
   Weighting* weightings_;
 };
 
-// Lets the next kernel start, as far as its own await_earlier_kernels.
-__device__ __forceinline__ void admit_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 // Past L1, which may hold an old length until the kernel has waited for its predecessor.
 __device__ __forceinline__ int length_of(const AttentionParams& params, int64_t sequence) {
   return min(max(__ldcg(params.lengths + sequence), 0), params.problem.capacity);
