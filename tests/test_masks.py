@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tileformer
+from support.accuracy import assert_identical
 from support.layers import check_module, our_layer, padding_mask, run_module, stock_layer
 
 BATCH, LENGTH = 3, 150
@@ -146,3 +147,21 @@ def test_a_bool_mask_may_be_overwritten_before_backward(x):
     output = layer(x, general, padding)
     general.zero_(), padding.zero_()
     assert torch.equal(torch.autograd.grad(output, x, x)[0], expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("skip_padding", [False, True])
+@pytest.mark.parametrize("kind", ["auto", "materialised"])
+def test_lazily_negated_masks(kind, skip_padding):
+    """The imaginary part of a conjugate is a view whose memory holds the opposite sign."""
+    layer = tileformer.convert(our_layer("cuda"), skip_padding=skip_padding)
+    x = torch.randn(3, 70, 64, device="cuda")
+    hidden = padding_mask([70, 9, 33], 70, "cuda")
+    masks = {
+        "src_mask": torch.randn(70, 70, device="cuda"),
+        "src_key_padding_mask": torch.randn(3, 70, device="cuda").masked_fill(hidden, -torch.inf),
+    }
+    lazy = {name: torch.complex(mask, -mask).conj().imag for name, mask in masks.items()}
+    assert all(mask.is_neg() for mask in lazy.values())
+    with tileformer.use_attention(kind):
+        assert_identical(run_module(layer, x, **lazy), run_module(layer, x, **masks))

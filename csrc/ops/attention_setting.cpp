@@ -12,9 +12,11 @@ MaskKind kind_of(const Tensor& mask, bool true_keeps) {
   return dtype == DType::kBFloat16 ? MaskKind::kBFloat16 : MaskKind::kFloat16;
 }
 
-ScoreMask describe(const Tensor& mask, bool true_keeps, const std::array<int64_t, 4>& sizes) {
+}  // namespace
+
+ScoreMask describe_mask(const Tensor& mask, const std::array<int64_t, 4>& sizes, bool true_keeps) {
   check_device(mask, "a mask");
-  TORCH_INTERNAL_ASSERT(mask.dim() == 4);
+  TORCH_INTERNAL_ASSERT(mask.dim() == 4 && !mask.is_neg());
   const auto stride = [&](int axis) {
     TORCH_CHECK(mask.size(axis) == 1 || mask.size(axis) == sizes.at(axis),
                 "tileformer: a mask of shape ", mask.sizes(),
@@ -23,8 +25,6 @@ ScoreMask describe(const Tensor& mask, bool true_keeps, const std::array<int64_t
   };
   return {address(mask), kind_of(mask, true_keeps), stride(0), stride(1), stride(2), stride(3)};
 }
-
-}  // namespace
 
 AttentionSetting::AttentionSetting(const AttentionOptions& options, const MaybeMasks& masks,
                                    const Tensor& seed, const std::array<int64_t, 4>& score_sizes,
@@ -38,7 +38,9 @@ AttentionSetting::AttentionSetting(const AttentionOptions& options, const MaybeM
   check_device(starts, "the sequences' offsets");
   for (int m = 0; m < kMaskCount; ++m) {
     const MaybeTensor& mask = masks.at(m);
-    if (mask) masking.masks[m] = describe(*mask, options.true_keeps, score_sizes);
+    if (!mask) continue;
+    masks_.at(m) = mask->resolve_neg();
+    masking.masks[m] = describe_mask(masks_.at(m), score_sizes, options.true_keeps);
   }
 }
 

@@ -21,7 +21,10 @@ struct AttentionOptions {
   bool true_keeps = false;  // what True means in a bool mask
 };
 
-// Points into the masks, the seed and `starts`, which must outlive it.
+// A view of a mask that broadcasts to `sizes`. Any lazy negation must have been resolved.
+ScoreMask describe_mask(const Tensor& mask, const std::array<int64_t, 4>& sizes, bool true_keeps);
+
+// Points into the seed and `starts`, which must outlive it.
 struct AttentionSetting {
   // `score_sizes` is [batch, heads, queries, keys]. With `starts`, which only tiled attention
   // takes, the tensors are a batch of one that holds all sequences: see SequenceAxis.
@@ -34,6 +37,9 @@ struct AttentionSetting {
   Dropout dropout;
   std::array<int64_t, 4> score_sizes;
   const int32_t* starts;
+
+ private:
+  std::array<Tensor, kMaskCount> masks_;  // that `masking` points into
 };
 
 // Each is [batch, heads, length, size]; or the gradients of those.

@@ -1,8 +1,7 @@
 #include "ops/fused_projections.h"
 
-#include <ATen/cuda/CUDAContextLight.h>
-
 #include "ops/fusion_choice.h"
+#include "ops/gpu.h"
 #include "ops/linear.h"
 #include "ops/split_gemm.h"
 
@@ -11,15 +10,13 @@ namespace {
 
 constexpr int64_t kLargestFusedExtent = int64_t{1} << 30;
 
-const cudaDeviceProp& gpu() { return *at::cuda::getCurrentDeviceProperties(); }
-
 // The product's operands, if the fused kernel can take it.
 std::optional<hopper::GemmOperands> fusable(const Tensor& a, const Tensor& weight, int64_t n) {
   const int64_t m = row_count(a);
   const int64_t k = a.size(-1);
   const bool addressable = k > 0 && n > 0 && (k | n) % 8 == 0 &&
                            std::max({m, n, k, fused_tiles(m, n)}) <= kLargestFusedExtent;
-  if (gpu().major != 9 || a.scalar_type() == at::kFloat || !addressable) return {};
+  if (!on_hopper() || a.scalar_type() == at::kFloat || !addressable) return {};
   return hopper::GemmOperands{dtype_of(a),         static_cast<int>(m), static_cast<int>(n),
                               static_cast<int>(k), address(a),          address(weight)};
 }

@@ -1,9 +1,8 @@
 #include "ops/narrow_feed_forward.h"
 
-#include <ATen/cuda/CUDAContextLight.h>
-
 #include "kernels/feed_forward/feed_forward.h"
 #include "ops/gemm.h"
+#include "ops/gpu.h"
 
 namespace tileformer {
 namespace {
@@ -11,8 +10,6 @@ namespace {
 namespace ff = feed_forward;
 
 constexpr int64_t kLargestExtent = int64_t{1} << 30;
-
-const cudaDeviceProp& gpu() { return *at::cuda::getCurrentDeviceProperties(); }
 
 ff::Target target_for(const Tensor& tensor, bool add = false) {
   return tensor.defined() ? ff::Target{address(tensor), dtype_of(tensor), add} : ff::Target{};
@@ -87,7 +84,7 @@ class Passes {
 }  // namespace
 
 bool is_narrow(ScalarType dtype, int64_t tokens, int64_t width, int64_t hidden) {
-  return gpu().major == 9 && width % 2 == 0 && width <= ff::widest(kernel_dtype(dtype)) &&
+  return on_hopper() && width % 2 == 0 && width <= ff::widest(kernel_dtype(dtype)) &&
          std::min({tokens, width, hidden}) > 0 && std::max(tokens, hidden) <= kLargestExtent;
 }
 

@@ -16,8 +16,7 @@ namespace {
 constexpr int64_t kMostTokens = std::numeric_limits<int32_t>::max() / 2;
 
 ScoreMask describe(const Tensor& padding) {
-  const std::array<int64_t, 4> sizes{padding.size(0), 1, 1, padding.size(3)};
-  return AttentionSetting({}, {padding, std::nullopt}, {}, sizes).masking.masks[0];
+  return describe_mask(padding, {padding.size(0), 1, 1, padding.size(3)}, false);
 }
 
 // Attention hands out work in this order, and ends most evenly on short sequences. Many sequences
@@ -61,8 +60,9 @@ PackingPlan plan_packing(const Tensor& padding) {
               " positions, but takes at most ", kMostTokens);
   PackingPlan plan{.ranks = allocate({batch, length}, at::kInt)};
   const Tensor counted = allocate({batch, sizeof(SequenceCensus)}, at::kByte);
+  const Tensor mask = padding.resolve_neg();
   launch_rank_tokens(
-      {describe(padding), batch, static_cast<int>(length), plan.ranks.data_ptr<int32_t>(),
+      {describe(mask), batch, static_cast<int>(length), plan.ranks.data_ptr<int32_t>(),
        static_cast<SequenceCensus*>(address(counted))},
       current_stream());
   const Tensor fetched = counted.cpu();
@@ -96,7 +96,8 @@ Tensor pack_tokens(const Tensor& padded, const PackingPlan& plan, bool batch_fir
   const Tensor source = dense(padded);
   Tensor packed = allocate({1, plan.tokens, padded.size(2)}, padded.scalar_type());
   MoveParams params = describe_move(source, packed, plan, batch_first);
-  if (padding) params.padding = describe(*padding);
+  const Tensor mask = padding ? padding->resolve_neg() : Tensor();
+  if (mask.defined()) params.padding = describe(mask);
   launch_pack(params, current_stream());
   return packed;
 }

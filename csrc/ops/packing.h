@@ -1,8 +1,6 @@
 // Packing a batch's real tokens into one matrix. `padding` is a mask of [batch, 1, 1, length].
 #pragma once
 
-#include <tuple>
-
 #include "ops/tensors.h"
 
 namespace tileformer {

@@ -1,7 +1,6 @@
 #include "ops/split_gemm.h"
 
-#include <ATen/cuda/CUDAContextLight.h>
-
+#include "ops/gpu.h"
 #include "ops/split_choice.h"
 
 namespace tileformer {
@@ -20,12 +19,11 @@ bool addressable(const Matrix& matrix) {
 // All but the left operand's address.
 std::optional<hopper::SplitOperands> operands_for(int64_t rows, const Matrix& right) {
   if (!addressable(right) || rows <= 0 || rows > kLargestSplitExtent) return {};
-  const cudaDeviceProp& gpu = *at::cuda::getCurrentDeviceProperties();
-  if (gpu.major != 9 || right.columns % hopper::kSplitWidthMultiple != 0 || tf32_allowed()) {
+  if (!on_hopper() || right.columns % hopper::kSplitWidthMultiple != 0 || tf32_allowed()) {
     return {};
   }
   const auto shape = fastest_split(static_cast<int>(rows), static_cast<int>(right.columns),
-                                   static_cast<int>(right.rows), gpu.multiProcessorCount);
+                                   static_cast<int>(right.rows), gpu().multiProcessorCount);
   if (!shape) return {};
   return hopper::SplitOperands{*shape, nullptr, static_cast<const float*>(right.data),
                                right.layout.transposed, right.parts};
@@ -56,8 +54,8 @@ c10::DataPtr SplitGemm::prepare(hopper::SplitOperands& operands) {
 }
 
 c10::DataPtr split_weights(std::span<Weight> weights, Product product, int64_t tokens) {
-  constexpr size_t kMostBytes = size_t{24}
-                                << 20;  // beyond it, they would leave L2 before their use
+  // Beyond it, they would leave L2 before their use.
+  constexpr size_t kMostBytes = size_t{24} << 20;
   const bool output = product == Product::kOutput;
   c10::SmallVector<hopper::SplitOperands, hopper::kMostSplitTogether> gemms;
   c10::SmallVector<Weight*, hopper::kMostSplitTogether> owners;

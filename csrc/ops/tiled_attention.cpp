@@ -7,6 +7,7 @@
 #include "kernels/attention/attention.h"
 #include "kernels/attention/hopper/hopper.h"
 #include "kernels/attention/portable/float32/float32.h"
+#include "ops/gpu.h"
 
 namespace tileformer {
 namespace {
@@ -124,8 +125,9 @@ Tensor allocate_statistics(const AttentionSetting& setting) {
 }
 
 // TMA cannot describe an empty tensor, so the portable kernels write the zeros of those problems.
+// They also serve a kind that was chosen on another GPU, as in a traced graph.
 bool runs_on_hopper(const AttentionSetting& setting, const AttentionParams& p) {
-  return setting.kind == AttentionKind::kHopper &&
+  return setting.kind == AttentionKind::kHopper && on_hopper() &&
          std::min({p.batch, p.heads, p.queries.length, p.keys.length, p.head_size, p.value_size}) >
              0;
 }
