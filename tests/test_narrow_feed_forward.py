@@ -301,4 +301,4 @@ def test_nothing_of_the_hidden_size_is_stored(activation, norm_first, precision)
 def test_is_chosen_for_even_narrow_widths(precision, width, passes):
     layer, x, autocast = layer_and_input(precision, width=width)
     names = kernel_names(converted(layer), x, autocast)
-    assert sum("feed_forward_pass" in name for name in names) == passes
+    assert sum("feed_forward::narrow_" in name for name in names) == passes

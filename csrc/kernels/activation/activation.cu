@@ -14,6 +14,8 @@ constexpr int kBackwardBlocksPerMultiprocessor = 3;
 
 RowTeams teams_for(int64_t width) { return RowTeams::across(width, kWarpSize); }
 
+}  // namespace
+
 template <class X, class Y, bool kWhole>
 __global__ void __launch_bounds__(kStackedBlockThreads)
     bias_activation_dropout_forward(const ActivationForwardParams params, unsigned chunks) {
@@ -82,8 +84,6 @@ __global__ void __launch_bounds__(kStackedBlockThreads, kBackwardBlocksPerMultip
   if (params.bias_partials == nullptr) return;
   store_column_sums(grad_bias, columns, params.bias_partials + partial_row * p.width);
 }
-
-}  // namespace
 
 int64_t activation_partial_rows(int64_t rows, int64_t width) {
   if (width == 0) return 0;

@@ -8,6 +8,8 @@ namespace {
 
 constexpr int kRowsAtOnce = 4;
 
+}  // namespace
+
 __global__ void __launch_bounds__(kMaskCell* kRowsAtOnce)
     summarise_mask(const ScoreMask mask, const MaskSummary summary, int queries, int keys) {
   await_earlier_kernels();
@@ -34,8 +36,6 @@ __global__ void __launch_bounds__(kMaskCell* kRowsAtOnce)
       (__syncthreads_or(visible) ? kSomeVisible : 0) | (__syncthreads_or(biased) ? kSomeBiased : 0);
   if (threadIdx.x == 0 && threadIdx.y == 0) summary.cells[blockIdx.x] = flags;
 }
-
-}  // namespace
 
 MaskSummary mask_summary_shape(const AttentionParams& p, int index) {
   const ScoreMask& mask = p.masking.masks[index];

@@ -13,6 +13,8 @@ TILEFORMER_HOST_DEVICE int64_t blocks_of(const CastJob& job) {
   return ceil_div(job.count, kThreads * kPackSize);
 }
 
+}  // namespace
+
 template <class Target>
 __global__ void __launch_bounds__(kThreads) cast_operands(const __grid_constant__ CastParams p) {
   await_earlier_kernels();
@@ -27,8 +29,6 @@ __global__ void __launch_bounds__(kThreads) cast_operands(const __grid_constant_
   load_floats<false>(values, job->source, first, count);
   Pack<Target>(values).template store<false>(static_cast<Target*>(job->target) + first, count);
 }
-
-}  // namespace
 
 void launch_cast(const CastParams& p, cudaStream_t stream) {
   int64_t blocks = 0;

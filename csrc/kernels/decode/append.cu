@@ -123,8 +123,10 @@ __device__ void transfer_row(const AppendParams& params, int64_t sequence, int64
   }
 }
 
+}  // namespace
+
 __global__ void __launch_bounds__(kThreads)
-    append_kernel(const __grid_constant__ AppendParams params, unsigned sequence_blocks) {
+    append_kv(const __grid_constant__ AppendParams params, unsigned sequence_blocks) {
   const unsigned sequence = blockIdx.x / sequence_blocks;
   const int64_t thread = int64_t{blockIdx.x % sequence_blocks} * kThreads + threadIdx.x;
   const int64_t row = thread / (params.format.head_size / kPackSize);
@@ -151,7 +153,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) dequantize_kernel(const DequantizeParams params) {
+__global__ void __launch_bounds__(kThreads) dequantize_kv(const DequantizeParams params) {
   const auto [size, groups] = params.format;
   const RowLanes lanes(size);
   const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
@@ -172,21 +174,18 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(const DequantizePa
   Pack<T>(x).template store<true>(static_cast<T*>(params.target) + thread * kPackSize, kPackSize);
 }
 
-}  // namespace
-
 void launch_append(const AppendParams& params, cudaStream_t stream) {
   const int64_t rows =
       params.tokens * (params.keys.heads + params.values.heads + params.queries.heads);
   const int64_t blocks = ceil_div(rows * params.format.head_size / kPackSize, kThreads);
-  launch_kernel("appending to the cache", append_kernel,
-                {grid_size(params.batch * blocks), kThreads}, stream, params, grid_size(blocks));
+  launch_kernel("append_kv", append_kv, {grid_size(params.batch * blocks), kThreads}, stream,
+                params, grid_size(blocks));
 }
 
 void launch_dequantize(const DequantizeParams& params, cudaStream_t stream) {
   const int64_t blocks = ceil_div(params.rows * params.format.head_size / kPackSize, kThreads);
   with_type(params.dtype, [&]<class T>(T) {
-    launch_kernel("dequantize_kv", dequantize_kernel<T>, {grid_size(blocks), kThreads}, stream,
-                  params);
+    launch_kernel("dequantize_kv", dequantize_kv<T>, {grid_size(blocks), kThreads}, stream, params);
   });
 }
 

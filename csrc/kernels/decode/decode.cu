@@ -8,14 +8,16 @@
 namespace tileformer::decode {
 namespace {
 
-constexpr char kName[] = "decode attention";
+constexpr char kName[] = "decode_attention";
 constexpr int kMergeThreads = 128;
 constexpr int kLaneSplits = 8;  // that a lane has in flight
+
+}  // namespace
 
 // Four elements of a row are shared among 2^lane_bits neighbouring lanes, which take turns at the
 // splits.
 __global__ void __launch_bounds__(kMergeThreads)
-    merge_splits_kernel(const AttentionParams params, const Plan plan, int lane_bits) {
+    merge_attention_splits(const AttentionParams params, const Plan plan, int lane_bits) {
   const int lanes = 1 << lane_bits, lane = threadIdx.x & (lanes - 1);
   const int64_t first =
       ((int64_t{blockIdx.x} * kMergeThreads + threadIdx.x) >> lane_bits) * kPartialWidth;
@@ -48,6 +50,8 @@ __global__ void __launch_bounds__(kMergeThreads)
   if (exists && lane == 0) sum.write_output(params, row, element);
 }
 
+namespace {
+
 KernelChoice choose_kernel(const AttentionParams& params) {
   return params.format.groups == 0 ? half_kernel(params) : int4_kernel(params);
 }
@@ -76,7 +80,7 @@ void launch_attention(const AttentionParams& params, const Plan& plan, cudaStrea
   const int lane_bits = std::bit_width(lanes - 1);
   const int64_t threads = params.problem.output_rows() * params.format.head_size / kPartialWidth
                           << lane_bits;
-  launch_kernel("merging decode attention", merge_splits_kernel,
+  launch_kernel("merge_attention_splits", merge_attention_splits,
                 {grid_size(ceil_div(threads, kMergeThreads)), kMergeThreads}, stream, params, plan,
                 lane_bits);
 }

@@ -121,7 +121,7 @@ __device__ __forceinline__ void write_block(const typename Traits<Products>::Par
 template <class Products>
 __global__ void __launch_bounds__(kBlockWarps* kWarpSize,
                                   Traits<Products>::kBlocksPerMultiprocessor)
-    decode_attention_kernel(const AttentionParams params, const Plan plan) {
+    decode_attention(const AttentionParams params, const Plan plan) {
   using Shape = Traits<Products>;
   using Tile = typename Products::Tile;
   extern __shared__ __align__(16) char shared[];
@@ -197,7 +197,7 @@ __global__ void __launch_bounds__(kBlockWarps* kWarpSize,
 template <class Products>
 KernelChoice describe_kernel() {
   using Shape = Traits<Products>;
-  return {decode_attention_kernel<Products>,
+  return {decode_attention<Products>,
           {Products::Tile::kTokens, Shape::kWarpRows, Shape::kMostTeams},
           Shape::kSharedBytes};
 }

@@ -20,6 +20,8 @@ __device__ __forceinline__ void write(const Target& target, int64_t index, float
   element = target.add ? static_cast<float>(element) + sum : sum;
 }
 
+}  // namespace
+
 __global__ void __launch_bounds__(kThreads)
     feed_forward_sums(const __grid_constant__ ShareSumParams p) {
   await_earlier_kernels();
@@ -43,8 +45,6 @@ __global__ void __launch_bounds__(kThreads)
     case DType::kFloat16: return write<__half>(job.target, index, sum);
   }
 }
-
-}  // namespace
 
 void launch_share_sums(const ShareSumParams& p, cudaStream_t stream) {
   int64_t elements = 0;

@@ -45,6 +45,8 @@ __device__ __forceinline__ void add(Pack<float> (&rows)[kRows], const void* matr
   }
 }
 
+}  // namespace
+
 template <class Branch, class Stream, class GradY, bool kHeld, bool kMayWriteY>
 __global__ void __launch_bounds__(kLargestTeam, 1) layer_norm_backward(const NormBackwardParams p) {
   await_earlier_kernels();
@@ -146,8 +148,6 @@ __global__ void __launch_bounds__(kLargestTeam, 1) layer_norm_backward(const Nor
   }
   if (chunks == 1) gradients.flush(p, Packs(0, 0, p.rows, p.width), false);
 }
-
-}  // namespace
 
 // As many blocks as are resident at 128 registers a thread, and none without a row of its own.
 int64_t norm_partial_rows(int64_t rows, int64_t width) {

@@ -54,6 +54,8 @@ __device__ __forceinline__ void load_z(Pack<Stream> (&z)[kRows], const NormForwa
   }
 }
 
+}  // namespace
+
 template <class Branch, class Stream, bool kHeld>
 __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
     layer_norm_forward(const NormForwardParams p) {
@@ -123,8 +125,6 @@ __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
     }
   }
 }
-
-}  // namespace
 
 void launch_norm_forward(const NormForwardParams& p, cudaStream_t stream) {
   if (p.rows == 0 || p.width == 0) return;

@@ -19,6 +19,8 @@ __device__ __forceinline__ float bias_of(const ScoreMask& mask, int64_t batch, i
   return bias;
 }
 
+}  // namespace
+
 // A warp walks along one sequence.
 __global__ void __launch_bounds__(kThreads) rank_tokens(const RankParams p) {
   await_earlier_kernels();
@@ -81,6 +83,8 @@ __global__ void __launch_bounds__(kThreads) move_tokens(const MoveParams p) {
     }
   }
 }
+
+namespace {
 
 template <bool kUnpack>
 void launch_move(const MoveParams& p, cudaStream_t stream) {

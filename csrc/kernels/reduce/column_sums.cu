@@ -14,6 +14,8 @@ namespace {
 
 constexpr int kWarps = 16;
 
+}  // namespace
+
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     column_sums(const __grid_constant__ ColumnSumParams p) {
   await_earlier_kernels();
@@ -43,8 +45,6 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     case DType::kFloat16: static_cast<__half*>(job.sums)[column] = total; break;
   }
 }
-
-}  // namespace
 
 void launch_column_sums(const ColumnSumParams& p, cudaStream_t stream) {
   int64_t widest = 0;

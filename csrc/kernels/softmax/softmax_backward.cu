@@ -9,6 +9,8 @@ namespace {
 
 constexpr int kRows = 2;
 
+}  // namespace
+
 template <class Score, class Prob, bool kHeld>
 __global__ void __launch_bounds__(kLargestTeam, 2) softmax_backward(const SoftmaxBackwardParams p) {
   await_earlier_kernels();
@@ -52,8 +54,6 @@ __global__ void __launch_bounds__(kLargestTeam, 2) softmax_backward(const Softma
     }
   }
 }
-
-}  // namespace
 
 void launch_softmax_backward(const SoftmaxBackwardParams& p, cudaStream_t stream) {
   const SoftmaxShape& matrix = p.shape;

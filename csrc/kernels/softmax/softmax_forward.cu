@@ -59,6 +59,8 @@ __device__ __forceinline__ void load_logits(float (&logits)[kRows][kPackSize],
   }
 }
 
+}  // namespace
+
 template <class Score, class Prob, bool kHeld>
 __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
     softmax_forward(const __grid_constant__ SoftmaxForwardParams p) {
@@ -122,8 +124,6 @@ __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
     }
   }
 }
-
-}  // namespace
 
 void launch_softmax_forward(const SoftmaxForwardParams& p, cudaStream_t stream) {
   const SoftmaxShape& matrix = p.shape;

@@ -4,15 +4,16 @@
 #include "kernels/transform/transform.h"
 
 namespace tileformer {
-namespace {
-
-constexpr int kThreads = 256;
-constexpr int kRunsPerThread = 2;
 
 template <class T, int kLength>
 struct alignas(sizeof(T) * kLength) Run {
   T elements[kLength];
 };
+
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kRunsPerThread = 2;
 
 // Calls `write(at, read(at))` for this thread's runs, with all the reads in flight together.
 template <class Index, class Read, class Write>
@@ -30,6 +31,8 @@ __device__ __forceinline__ void move_runs(const HeadLayout& layout, Read read, W
     if (at[i].batch < layout.batch) write(at[i], runs[i]);
   }
 }
+
+}  // namespace
 
 template <class T, int kLength, class Index>
 __global__ void __launch_bounds__(kThreads)
@@ -56,6 +59,8 @@ __global__ void __launch_bounds__(kThreads)
       layout, [&](const HeadCoordinates& at) { return by_head[layout.offset_by_head(at)]; },
       [&](const HeadCoordinates& at, Element run) { by_token[layout.offset_by_token(at)] = run; });
 }
+
+namespace {
 
 // Calls `launch(run, index, layout, blocks)`: the types to work in, and the layout in runs.
 template <class Launch>

@@ -17,6 +17,8 @@ namespace {
 
 constexpr int kThreads = (kKeyGroups + 2) * kGroupThreads;
 
+}  // namespace
+
 template <class Traits, class T>
 __global__ void __launch_bounds__(kThreads, 1)
     attention_backward(const __grid_constant__ BackwardLaunch launch) {
@@ -51,6 +53,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
+namespace {
+
 // The side kernels' blocks are numbered [batch, query tile, head], which is memory's order when the
 // heads are views of a projection.
 struct SideTile {
@@ -66,6 +70,8 @@ struct SideTile {
     index = (int64_t{batch} * heads + head) * launch.query_tiles + tile;
   }
 };
+
+}  // namespace
 
 // Before the main kernel, unless its helpers do this: each query's terms, by a quad; and zeros
 // where several blocks will add.
@@ -108,6 +114,8 @@ __global__ void __launch_bounds__(kGroupThreads)
                       .matrix<T>(launch.params.grad_query, tile.head, p.head_size)
                       .from(tile.first_query + threadIdx.x / kWarpSize * kWarpRows));
 }
+
+namespace {
 
 // How the work is divided, and the scratch that follows from it: counter, terms, partial sums.
 struct Plan {

@@ -11,15 +11,16 @@
 #include "kernels/attention/online_softmax.cuh"
 
 namespace tileformer::hopper {
-namespace {
-
-constexpr int kGroups = ForwardShape::kGroups;
 
 struct ForwardLaunch {
   CUtensorMap query, key, value;
   AttentionParams params;
   WorkOrder order;
 };
+
+namespace {
+
+constexpr int kGroups = ForwardShape::kGroups;
 
 // Up to three units of 64 queries. They go to the warpgroups in turn, from where the last item
 // left off, so that items of two units keep all three busy.
@@ -297,6 +298,8 @@ class QueryGroup {
   typename Shared::ValueRing::Position value_;
 };
 
+}  // namespace
+
 template <class Traits, class T>
 __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
     attention_forward(const __grid_constant__ ForwardLaunch launch) {
@@ -320,6 +323,8 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
     QueryGroup<Traits, T>(launch.params, warp).run();
   }
 }
+
+namespace {
 
 int query_tiles(const AttentionParams& p) {
   return ceil_div(p.queries.length, kGroups * kGroupRows);

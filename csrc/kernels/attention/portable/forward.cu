@@ -4,7 +4,6 @@
 #include "kernels/attention/portable/query_block.cuh"
 
 namespace tileformer::portable {
-namespace {
 
 template <class Traits, class T>
 __global__ void __launch_bounds__(kThreads, Traits::kBlocks)
@@ -40,8 +39,6 @@ __global__ void __launch_bounds__(kThreads, Traits::kBlocks)
   }
   store_result<Traits>(out, shared.resident[0], block.own(p.out, p.value_size));
 }
-
-}  // namespace
 
 void launch_forward(const AttentionParams& p, cudaStream_t stream) {
   with_traits<Pass::kForward>(p, [&]<class Traits, class T>(Traits, T) {

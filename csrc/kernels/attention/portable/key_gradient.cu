@@ -38,6 +38,8 @@ __device__ __forceinline__ void differentiate_softmax(Scores& scores, Scores& gr
   }
 }
 
+}  // namespace
+
 template <class Traits, class T>
 __global__ void __launch_bounds__(kThreads, Traits::kBlocks)
     attention_key_gradient(const __grid_constant__ AttentionBackwardParams params) {
@@ -119,8 +121,6 @@ __global__ void __launch_bounds__(kThreads, Traits::kBlocks)
   store_result<Traits>(grad_value, shared.resident[1],
                        own(params.grad_value, p.value_size, first_column));
 }
-
-}  // namespace
 
 void launch_key_gradient(const AttentionBackwardParams& params, cudaStream_t stream) {
   const AttentionParams& p = params.forward;

@@ -11,7 +11,6 @@
 #include "kernels/attention/portable/query_block.cuh"
 
 namespace tileformer::portable {
-namespace {
 
 template <class Traits, class T>
 __global__ void __launch_bounds__(kThreads, Traits::kBlocks)
@@ -70,8 +69,6 @@ __global__ void __launch_bounds__(kThreads, Traits::kBlocks)
   grad_query.for_each([&](int, int, float& grad) { grad *= p.scale; });
   store_result<Traits>(grad_query, shared.resident[0], block.own(params.grad_query, p.head_size));
 }
-
-}  // namespace
 
 void launch_query_gradient(const AttentionBackwardParams& params, cudaStream_t stream) {
   const AttentionParams& p = params.forward;

@@ -173,9 +173,7 @@ __device__ __forceinline__ void multiply_stages(const PassParams& p, const Sourc
 }
 
 template <class K>
-__global__ void __launch_bounds__(K::kThreads, 1)
-    feed_forward_pass(const __grid_constant__ PassParams p,
-                      const __grid_constant__ Sources sources) {
+__device__ __forceinline__ void run_pass(const PassParams& p, const Sources& sources) {
   const BlockWork work = p.plan.work(blockIdx.x);
   if (threadIdx.x == 0) hopper::shared_storage<typename K::Storage>().initialise(work.groups);
   __syncthreads();
@@ -191,14 +189,36 @@ __global__ void __launch_bounds__(K::kThreads, 1)
   }
 }
 
+// A kernel for each pass, so that a profile tells them apart.
+template <class T, int kWidth>
+__global__ void __launch_bounds__(Traits<T, kWidth, Pass::kForward, false>::kThreads, 1)
+    narrow_forward(const __grid_constant__ PassParams p, const __grid_constant__ Sources sources) {
+  run_pass<Traits<T, kWidth, Pass::kForward, false>>(p, sources);
+}
+
+template <class T, int kWidth, bool kGated>
+__global__ void __launch_bounds__(Traits<T, kWidth, Pass::kInputGradient, kGated>::kThreads, 1)
+    narrow_input_gradient(const __grid_constant__ PassParams p,
+                          const __grid_constant__ Sources sources) {
+  run_pass<Traits<T, kWidth, Pass::kInputGradient, kGated>>(p, sources);
+}
+
+template <class T, int kWidth, bool kGated>
+__global__ void __launch_bounds__(Traits<T, kWidth, Pass::kWeightGradients, kGated>::kThreads, 1)
+    narrow_weight_gradients(const __grid_constant__ PassParams p,
+                            const __grid_constant__ Sources sources) {
+  run_pass<Traits<T, kWidth, Pass::kWeightGradients, kGated>>(p, sources);
+}
+
 template <class K>
-void launch_with(const PassParams& p, cudaStream_t stream) {
+void launch_with(const char* name, void (*kernel)(PassParams, Sources), const PassParams& p,
+                 cudaStream_t stream) {
   const Operands& in = p.operands;
   const auto [dtype, tokens, width, hidden] = in.shape;
   const Sources sources{
       K::Rows::source(in.input, tokens, width), K::Rows::source(in.grad_branch, tokens, width),
       K::Rows::source(in.up_weight, hidden, width), K::Down::source(in.down_weight, width, hidden)};
-  launch_kernel("feed_forward_pass", feed_forward_pass<K>,
+  launch_kernel(name, kernel,
                 {grid_size(int64_t{p.plan.blocks_a_share()} * p.plan.shares), K::kThreads,
                  sizeof(typename K::Storage)},
                 stream, p, sources);
@@ -206,12 +226,19 @@ void launch_with(const PassParams& p, cudaStream_t stream) {
 
 template <class T, int kWidth>
 void launch_at_width(Pass pass, const PassParams& p, cudaStream_t stream) {
-  if (pass == Pass::kForward)
-    return launch_with<Traits<T, kWidth, Pass::kForward, false>>(p, stream);
+  if (pass == Pass::kForward) {
+    return launch_with<Traits<T, kWidth, Pass::kForward, false>>(
+        "narrow_forward", narrow_forward<T, kWidth>, p, stream);
+  }
   with_flag(p.operands.activation == Activation::kRelu, [&](auto gated) {
-    pass == Pass::kInputGradient
-        ? launch_with<Traits<T, kWidth, Pass::kInputGradient, gated()>>(p, stream)
-        : launch_with<Traits<T, kWidth, Pass::kWeightGradients, gated()>>(p, stream);
+    constexpr bool kGated = decltype(gated)::value;
+    if (pass == Pass::kInputGradient) {
+      launch_with<Traits<T, kWidth, Pass::kInputGradient, kGated>>(
+          "narrow_input_gradient", narrow_input_gradient<T, kWidth, kGated>, p, stream);
+    } else {
+      launch_with<Traits<T, kWidth, Pass::kWeightGradients, kGated>>(
+          "narrow_weight_gradients", narrow_weight_gradients<T, kWidth, kGated>, p, stream);
+    }
   });
 }
 

@@ -37,6 +37,8 @@ __device__ __forceinline__ void with_step(Activation activation, const Dropout& 
   });
 }
 
+}  // namespace
+
 template <bool kSlope>
 struct Activate : ActivationEpilogue {
   static constexpr bool kBackward = false;
@@ -188,8 +190,6 @@ struct AddResidual : ResidualEpilogue {
         });
   }
 };
-
-}  // namespace
 
 void launch_gemm(const GemmOperands& p, const ActivationEpilogue& epilogue, cudaStream_t stream) {
   with_half_type(p.dtype, [&]<class T>(T) {

@@ -1,22 +1,27 @@
+// The passes around a split GEMM: splitting its right operand, and adding up its shares.
 #include "common/launch.cuh"
 #include "common/split.cuh"
 #include "kernels/split_gemm/hopper/passes.h"
 #include "kernels/split_gemm/hopper/tiles.cuh"
 
 namespace tileformer::hopper {
-namespace {
-
-constexpr int kThreads = 256;
-constexpr int kBlockColumns = kThreads / (kSplitDepth / kChunk);
 
 struct SplitJobs {
   SplitOperands gemms[kMostSplitTogether];
   unsigned first_blocks[kMostSplitTogether + 1];
 };
 
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kBlockColumns = kThreads / (kSplitDepth / kChunk);
+
+}  // namespace
+
 // A thread takes eight terms of one column, and a warp 32 terms of eight: whole sectors, whichever
 // way round the operand is stored.
-__global__ void __launch_bounds__(kThreads) split_right(const __grid_constant__ SplitJobs jobs) {
+__global__ void __launch_bounds__(kThreads)
+    split_float32_operand(const __grid_constant__ SplitJobs jobs) {
   int job = 0;
   while (blockIdx.x >= jobs.first_blocks[job + 1]) ++job;
   const unsigned block = blockIdx.x - jobs.first_blocks[job];
@@ -57,7 +62,7 @@ __global__ void __launch_bounds__(kThreads) split_right(const __grid_constant__ 
 
 // The threads of a column of the block take turns at the shares of four elements.
 __global__ void __launch_bounds__(kThreads)
-    add_shares(const float* products, SplitShape s, const __grid_constant__ SplitForward p) {
+    add_gemm_shares(const float* products, SplitShape s, const __grid_constant__ SplitForward p) {
   const int64_t size = int64_t{s.m} * s.n;
   const int64_t first = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * 4;
   float4 sum{};
@@ -82,8 +87,6 @@ __global__ void __launch_bounds__(kThreads)
   *reinterpret_cast<float4*>(p.out + first) = sum;
 }
 
-}  // namespace
-
 size_t split_parts_bytes(const SplitShape& s) {
   return sizeof(uint16_t) * kSplitParts * kSplitDepth * s.runs() * s.tile_columns *
          s.column_tiles();
@@ -98,14 +101,15 @@ void launch_split_right(std::span<const SplitOperands> gemms, cudaStream_t strea
     blocks += int64_t{s.runs()} * s.column_tiles() * (s.tile_columns / kBlockColumns);
     jobs.first_blocks[job + 1] = grid_size(blocks);
   }
-  launch_kernel("split_right", split_right, {grid_size(blocks), kThreads}, stream, jobs);
+  launch_kernel("split_float32_operand", split_float32_operand, {grid_size(blocks), kThreads},
+                stream, jobs);
 }
 
 void launch_add_shares(const SplitOperands& p, const SplitForward& epilogue, cudaStream_t stream) {
   const SplitShape& s = p.shape;
   const int turns = s.shares > 16 ? 8 : 1;
   const int across = kThreads / turns;
-  launch_kernel("add_shares", add_shares,
+  launch_kernel("add_gemm_shares", add_gemm_shares,
                 {grid_size(ceil_div(int64_t{s.m} * s.n / 4, across)), dim3(across, turns)}, stream,
                 p.share_products, s, epilogue);
 }

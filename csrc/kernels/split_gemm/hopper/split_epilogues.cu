@@ -113,6 +113,8 @@ __device__ __forceinline__ float* of_share(float* products, const LanePlace& pla
   return products + int64_t{place.share} * place.shape.m * place.shape.n;
 }
 
+}  // namespace
+
 struct FinishForward : SplitForward {
   static constexpr bool kLeftTransposed = false;
 
@@ -160,8 +162,6 @@ struct FinishOuter : SplitOuter {
     }
   }
 };
-
-}  // namespace
 
 void launch_split_gemm(const SplitOperands& p, SplitForward epilogue, cudaStream_t stream) {
   if (p.shape.shares == 1) return launch_with_epilogue(p, FinishForward{epilogue}, stream);

@@ -13,7 +13,6 @@
 #include "kernels/attention/portable/float32/long_sum.cuh"
 
 namespace tileformer::portable::float32 {
-namespace {
 
 // `shares` blocks take turns at a head's tiles of keys. To fix the order of the query gradient's
 // sum, there are as many rounds, a launch each, and no two blocks of a round have the same queries.
@@ -28,11 +27,15 @@ struct BackwardPlan {
   RowTerms* terms;  // [batch, heads, queries], with more than one tile
 };
 
+namespace {
+
 constexpr int kPreparedRows = 64;
 
 __device__ __forceinline__ const RowStatistics* statistics_of(const AttentionParams& p) {
   return reinterpret_cast<const RowStatistics*>(p.statistics);
 }
+
+}  // namespace
 
 __global__ void __launch_bounds__(kPreparedRows* kLanesPerQuery)
     attention_prepare_queries(const __grid_constant__ AttentionBackwardParams params,
@@ -55,6 +58,8 @@ __global__ void __launch_bounds__(kPreparedRows* kLanesPerQuery)
                                plan.aligned);
   }
 }
+
+namespace {
 
 // One head's queries, as they pass a block's keys.
 template <class Traits>
@@ -190,11 +195,15 @@ class QueryStream {
   TileNeeds needs_ = 0;
 };
 
-template <size_t kShape, class Traits = BackwardTraits<kShape>>
-__global__ void __launch_bounds__(Traits::kMostThreads, Traits::kBlocks)
+}  // namespace
+
+template <size_t kShape>
+__global__ void __launch_bounds__(BackwardTraits<kShape>::kMostThreads,
+                                  BackwardTraits<kShape>::kBlocks)
     attention_backward(const __grid_constant__ AttentionBackwardParams params,
                        const __grid_constant__ BackwardPlan plan) {
   await_earlier_kernels();
+  using Traits = BackwardTraits<kShape>;
   const AttentionParams& p = params.forward;
   const BlockPlace place(p.heads_per_key_head == 1 ? p.heads : p.heads / p.heads_per_key_head,
                          plan.shares);
@@ -249,6 +258,8 @@ __global__ void __launch_bounds__(Traits::kMostThreads, Traits::kBlocks)
                plan.round > 0);
   }
 }
+
+namespace {
 
 // Enough to fill the GPU, while a round still has some steps to make up for its launch.
 int repeatable_rounds(const TileShape& shape, int64_t key_heads, int tiles, int queries) {

@@ -6,12 +6,13 @@
 #include "kernels/attention/portable/float32/softmax.cuh"
 
 namespace tileformer::portable::float32 {
-namespace {
 
 struct ForwardPlan {
   int tiles;  // of queries, in a head
   bool aligned;
 };
+
+namespace {
 
 // A warp's rows of the output, while they are unnormalised.
 template <class Traits>
@@ -93,10 +94,14 @@ __device__ __forceinline__ void drop(Probs& probs, const KeepBits& bits, unsigne
   });
 }
 
-template <size_t kShape, class Traits = ForwardTraits<kShape>>
-__global__ void __launch_bounds__(Traits::kMostThreads, Traits::kBlocks)
+}  // namespace
+
+template <size_t kShape>
+__global__ void __launch_bounds__(ForwardTraits<kShape>::kMostThreads,
+                                  ForwardTraits<kShape>::kBlocks)
     attention_forward(const __grid_constant__ AttentionParams p, const ForwardPlan plan) {
   await_earlier_kernels();
+  using Traits = ForwardTraits<kShape>;
   using Tile = typename Traits::Tile;
   constexpr int kStep = Traits::kStep;
   constexpr int kWarpRows = Traits::kWarpRows;
@@ -198,8 +203,6 @@ __global__ void __launch_bounds__(Traits::kMostThreads, Traits::kBlocks)
   out.store(own(p.out, p.value_size), plan.aligned, p.dropout.scale,
             p.statistics ? reinterpret_cast<RowStatistics*>(p.statistics) + warp_row : nullptr);
 }
-
-}  // namespace
 
 void launch_forward(const AttentionParams& p, cudaStream_t stream) {
   with_shape<kForwardShapes>(p, p.queries.length, [&](auto shape) {
