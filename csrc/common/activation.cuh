@@ -40,7 +40,7 @@ struct ExactGelu {
 
 // The same for 16-bit types, where erff would make the kernels bound by arithmetic: cdf(x) is
 // (1 + tanh(u)) / 2, with u an odd polynomial of degree five. The minimax fit is within 3e-5 of
-// GELU and 1e-04 of its derivative. Value and derivative are written to share most of their terms.
+// GELU and 1e-4 of its derivative. Value and derivative are written to share most of their terms.
 struct FittedGelu {
   __device__ __forceinline__ float value(float x, float factor) const {
     return x * gate(x, factor);

@@ -6,20 +6,13 @@
 
 #include "common/fragments.cuh"
 #include "common/pack.cuh"
+#include "common/warp.cuh"
 
 namespace tileformer {
 
 template <class T>
 using MmaAtom = std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x16_F32F16F16F32_TN,
                                    cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-
-__device__ __forceinline__ unsigned lane_index() { return threadIdx.x % kWarpSize; }
-
-template <class Combine>
-__device__ __forceinline__ float reduce_over_quad(float value, Combine combine) {
-  value = combine(value, __shfl_xor_sync(kWholeWarp, value, 1));
-  return combine(value, __shfl_xor_sync(kWholeWarp, value, 2));
-}
 
 template <class Ldmatrix, class T>
 __device__ __forceinline__ void load_matrices(const T* row, uint32_t& first, uint32_t& second,

@@ -90,9 +90,7 @@ Tensor materialised_backward(const HeadTensors& t, const Probabilities& probabil
   const ScoreLayout layout(t);
   const Probabilities saved{layout.restore(probabilities.probs),
                             layout.restore(probabilities.dropped)};
-  if (gradients.value.defined()) {
-    gemm(transpose_of(saved.weights()), as_is(gradients.out), as_is(gradients.value));
-  }
+  gemm(transpose_of(saved.weights()), as_is(gradients.out), as_is(gradients.value));
   const Tensor grad_dropped = score_product(layout, gradients.out, t.value, grad_weights);
   Tensor grad_logits = layout.reuse_or_allocate(grad_dropped);
   launch_softmax_backward({.shape = layout.softmax_shape(),
@@ -101,12 +99,8 @@ Tensor materialised_backward(const HeadTensors& t, const Probabilities& probabil
                            .dropout = setting.dropout,
                            .grad_logits = address(grad_logits)},
                           current_stream());
-  if (gradients.query.defined()) {
-    gemm(as_is(grad_logits), as_is(t.key), as_is(gradients.query), {.alpha = setting.scale});
-  }
-  if (gradients.key.defined()) {
-    gemm(transpose_of(grad_logits), as_is(t.query), as_is(gradients.key), {.alpha = setting.scale});
-  }
+  gemm(as_is(grad_logits), as_is(t.key), as_is(gradients.query), {.alpha = setting.scale});
+  gemm(transpose_of(grad_logits), as_is(t.query), as_is(gradients.key), {.alpha = setting.scale});
   return grad_logits;
 }
 

@@ -18,8 +18,8 @@ struct Probabilities {
 Probabilities materialised_forward(const HeadTensors& tensors, const AttentionSetting& setting,
                                    bool save);
 
-// Reads `gradients.out` and the optional `grad_weights`, and fills those of the other three that
-// are present. Returns the gradient of the masked scores, which is also any mask's.
+// Reads `gradients.out` and the optional `grad_weights`, and fills the other three.
+// Returns the gradient of the masked scores, which is also any mask's.
 Tensor materialised_backward(const HeadTensors& tensors, const Probabilities& probabilities,
                              const AttentionSetting& setting, const HeadTensors& gradients,
                              const Tensor& grad_weights);

@@ -125,22 +125,20 @@ __device__ __forceinline__ void issue(GroupResult<kColumns>& result, bool accumu
 template <int kColumns>
 using AtomShape = cute::Shape<cute::Int<kGroupRows>, cute::Int<kColumns>, cute::Int<kSliceDepth>>;
 
-// Starts result = a @ b, or +=, over kDepth terms.
+// result = a @ b, or +=, over kDepth terms, for a caller that opens and commits the batch itself.
 template <int kDepth, int kColumns, class A, class B>
-__device__ __forceinline__ void start_product(GroupResult<kColumns>& result, const A& a, const B& b,
-                                              bool accumulate = false) {
+__device__ __forceinline__ void issue_from_shared(GroupResult<kColumns>& result, const A& a,
+                                                  const B& b, bool accumulate) {
   using E = CuteType<typename B::Element>;
   using Atom =
       decltype(gmma::ss_op_selector<E, E, float, AtomShape<kColumns>, A::kMajor, B::kMajor>());
-  cute::warpgroup_arrive();
 #pragma unroll
   for (int k = 0; k < kDepth; k += kSliceDepth) {
     issue<Atom>(result, accumulate || k > 0, a.slice(k), b.slice(k));
   }
-  cute::warpgroup_commit_batch();
 }
 
-// result = a @ b, or +=, for a caller that opens and commits the batch itself.
+// The same with operand A in registers.
 template <int kColumns, class T, int kDepth, class B>
 __device__ __forceinline__ void issue_from_registers(GroupResult<kColumns>& result,
                                                      RegisterOperand<T, kDepth>& a, const B& b,
@@ -154,6 +152,15 @@ __device__ __forceinline__ void issue_from_registers(GroupResult<kColumns>& resu
     issue<Atom>(result, accumulate || k > 0, slice.atom(0, 0), slice.atom(0, 1), slice.atom(0, 2),
                 slice.atom(0, 3), b.slice(k));
   }
+}
+
+// Starts result = a @ b, or +=, over kDepth terms.
+template <int kDepth, int kColumns, class A, class B>
+__device__ __forceinline__ void start_product(GroupResult<kColumns>& result, const A& a, const B& b,
+                                              bool accumulate = false) {
+  cute::warpgroup_arrive();
+  issue_from_shared<kDepth>(result, a, b, accumulate);
+  cute::warpgroup_commit_batch();
 }
 
 // Starts result += a @ b.

@@ -5,13 +5,9 @@
 #include <cute/arch/util.hpp>
 
 #include "common/hopper/descriptor.cuh"
+#include "common/warp.cuh"
 
 namespace tileformer::hopper {
-
-// The shuffle tells the compiler that the whole warp has one value.
-__device__ __forceinline__ int warp_index() {
-  return __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
-}
 
 // A block starts with the same count, `kAtLaunch`, in every thread.
 template <int kCount, int kAtLaunch>

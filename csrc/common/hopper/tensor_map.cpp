@@ -47,8 +47,8 @@ CUtensorMap tensor_map(const void* data, int64_t columns, std::initializer_list<
                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = fill();
-  if (status ==
-      CUDA_ERROR_INVALID_CONTEXT) {  // on one of autograd's threads, before its first launch
+  // One of autograd's threads has no context before its first launch.
+  if (status == CUDA_ERROR_INVALID_CONTEXT) {
     check_cuda(cudaSetDevice(current_device()), "cudaSetDevice");
     status = fill();
   }

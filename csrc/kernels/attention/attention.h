@@ -94,8 +94,8 @@ struct AttentionBackwardParams {
   HeadTensor grad_query;
   HeadTensor grad_key;
   HeadTensor grad_value;
-  QueryTerms* query_terms =
-      nullptr;  // the portable kernels' scratch, [batch, heads, queries.length]
+  // The portable kernels' scratch, [batch, heads, queries.length].
+  QueryTerms* query_terms = nullptr;
 };
 
 // The shape of the summary that mask `index` needs; the caller allocates its cells.

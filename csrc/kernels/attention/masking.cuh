@@ -4,6 +4,7 @@
 #include "common/fragments.cuh"
 #include "common/math.cuh"
 #include "common/score_mask.cuh"
+#include "common/warp.cuh"
 #include "kernels/attention/scheduler.cuh"
 
 namespace tileformer {
@@ -67,7 +68,7 @@ class HeadMasking {
   template <bool kTransposed, class Scores>
   __device__ __forceinline__ void apply(Scores& scores, int first_row, int first_column,
                                         TileNeeds needs) const {
-    const unsigned lane = threadIdx.x % kWarpSize;
+    const unsigned lane = lane_index();
     const int rows = kTransposed ? keys_ : queries_;
     const int columns = kTransposed ? queries_ : keys_;
     if (scales_first(p_)) {
@@ -104,7 +105,7 @@ class HeadMasking {
   __device__ __forceinline__ void add_mask(Scores& scores, const ScoreMask& mask, int first_row,
                                            int first_column) const {
     constexpr int kAtOnce = Scores::kLaneColumns < 8 ? Scores::kLaneColumns : 8;
-    const unsigned lane = threadIdx.x % kWarpSize;
+    const unsigned lane = lane_index();
     const int last_row = (kTransposed ? keys_ : queries_) - 1;
     const int last_column = (kTransposed ? queries_ : keys_) - 1;
     const int64_t row_stride = kTransposed ? mask.key_stride : mask.query_stride;

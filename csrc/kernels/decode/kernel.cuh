@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kBlockWarps* kWarpSize,
   extern __shared__ __align__(16) char shared[];
   const Problem& problem = params.problem;
   const BlockWork work = plan.work(blockIdx.x);
-  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);  // known to be uniform
+  const int warp = warp_index();
   const int team = warp >> (__ffs(plan.team_warps) - 1);  // these counts are powers of two
   const Member member{warp & (plan.team_warps - 1), plan.team_warps};
   const int head = work.first_head + (team & (plan.block_heads - 1));

@@ -3,6 +3,7 @@
 // tenth longer.
 #pragma once
 
+#include "common/warp.cuh"
 #include "kernels/decode/tiles.h"
 
 namespace tileformer::decode {
@@ -51,7 +52,7 @@ class TileStream {
   static constexpr uint32_t kUnwanted = ~0U;
 
   __device__ __forceinline__ ChunkCopy chunk(int step) const {
-    return Tile::chunk(threadIdx.x % kWarpSize, step, skew_, stride_);
+    return Tile::chunk(lane_index(), step, skew_, stride_);
   }
 
   // Writes zeros, and reads nothing, unless `inside`.

@@ -1,3 +1,4 @@
+// Ranks each sequence's real tokens, and moves whole tokens by their ranks, as raw bytes.
 #include <bit>
 
 #include "common/dispatch.cuh"

@@ -185,7 +185,6 @@ void launch_backward(const AttentionBackwardParams& params, bool repeatable, voi
         plan.whole_heads,
         plan.query_tiles,
         plan.terms_bytes > 0 ? reinterpret_cast<TileTerms*>(terms) : nullptr,
-
         reinterpret_cast<float4*>(terms + plan.terms_bytes)};
     if (launch.terms != nullptr) {
       launch_kernel("attention_backward_terms", attention_backward_terms<Traits, T>,

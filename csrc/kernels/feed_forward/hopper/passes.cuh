@@ -67,11 +67,11 @@ __device__ __forceinline__ void input_gradient(const Operands& p, const Group<K>
   using T = typename K::T;
   group.for_each_stage([&](typename K::Stage& stage, int) {
     HiddenTile s(Unwritten{}), grad(Unwritten{});
-    if constexpr (!K::kGated) {
+    if constexpr (K::kGated) {
+      group.template widen<kColumns, kRows>(grad, group.held().grad(), stage.down);
+    } else {
       group.template widen<kColumns, kColumns>(s, group.held().input(), stage.up);
     }
-    if constexpr (K::kGated)
-      group.template widen<kColumns, kRows>(grad, group.held().grad(), stage.down);
     const auto kept = group.bits(stage);
     if constexpr (K::kGated) {
       hopper::await_products(grad);
@@ -179,7 +179,7 @@ __device__ __forceinline__ void run_pass(const PassParams& p, const Sources& sou
   __syncthreads();
   await_earlier_kernels();
 
-  const int warp = hopper::warp_index() - hopper::kGroupWarps;
+  const int warp = warp_index() - hopper::kGroupWarps;
   if (warp < 0) {
     hopper::set_register_count<K::kFillerRegisters, K::kRegistersAtLaunch>();
     fill_stages<K>(p.operands, sources, work);

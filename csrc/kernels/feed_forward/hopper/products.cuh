@@ -8,7 +8,6 @@
 namespace tileformer::feed_forward {
 
 using hopper::GroupResult;
-using hopper::kSliceDepth;
 
 using HiddenTile = GroupResult<kTileSize>;
 
@@ -64,17 +63,9 @@ __device__ __forceinline__ void start_products(bool exact, Multiply multiply) {
 template <int kWidth, Summed kSummedOfA, Summed kSummedOfB, class T, class TileA, class TileB>
 __device__ __forceinline__ void start_widening(HiddenTile& result, const SharedParts<T, TileA>& a,
                                                const SharedParts<T, TileB>& b, bool exact) {
-  using E = hopper::CuteType<Part<T>>;
   start_products<T>(exact, [&](int part_of_a, int part_of_b, bool first) {
-    const auto left = a.template operand<kSummedOfA>(part_of_a);
-    const auto right = b.template operand<kSummedOfB>(part_of_b);
-    using Atom =
-        decltype(hopper::gmma::ss_op_selector<E, E, float, hopper::AtomShape<kTileSize>,
-                                              decltype(left)::kMajor, decltype(right)::kMajor>());
-#pragma unroll
-    for (int k = 0; k < kWidth; k += kSliceDepth) {
-      hopper::issue<Atom>(result, !first || k > 0, left.slice(k), right.slice(k));
-    }
+    hopper::issue_from_shared<kWidth>(result, a.template operand<kSummedOfA>(part_of_a),
+                                      b.template operand<kSummedOfB>(part_of_b), !first);
   });
 }
 
@@ -82,18 +73,9 @@ __device__ __forceinline__ void start_widening(HiddenTile& result, const SharedP
 template <Summed kSummedOfB, int kWidth, class T, class TileB>
 __device__ __forceinline__ void start_narrowing(GroupResult<kWidth>& result, RegisterParts<T>& a,
                                                 const SharedParts<T, TileB>& b, bool exact) {
-  using E = hopper::CuteType<Part<T>>;
   start_products<T>(exact, [&](int part_of_a, int part_of_b, bool first) {
-    const auto right = b.template operand<kSummedOfB>(part_of_b);
-    using Atom =
-        decltype(hopper::gmma::rs_op_selector<E, E, float, hopper::AtomShape<kWidth>,
-                                              hopper::gmma::Major::K, decltype(right)::kMajor>());
-#pragma unroll
-    for (int k = 0; k < kTileSize; k += kSliceDepth) {
-      auto& left = a.parts[part_of_a].slices[k / kSliceDepth];
-      hopper::issue<Atom>(result, !kSplit<T> || !first || k > 0, left.atom(0, 0), left.atom(0, 1),
-                          left.atom(0, 2), left.atom(0, 3), right.slice(k));
-    }
+    hopper::issue_from_registers(result, a.parts[part_of_a],
+                                 b.template operand<kSummedOfB>(part_of_b), !kSplit<T> || !first);
   });
 }
 

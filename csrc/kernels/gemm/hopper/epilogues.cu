@@ -194,28 +194,26 @@ struct AddResidual : ResidualEpilogue {
 void launch_gemm(const GemmOperands& p, const ActivationEpilogue& epilogue, cudaStream_t stream) {
   with_half_type(p.dtype, [&]<class T>(T) {
     with_flag(epilogue.slope != nullptr, [&](auto has_slope) {
-      launch_fused_gemm<T>("fused_gemm", p, Activate<has_slope()>{epilogue}, stream);
+      launch_fused_gemm<T>(p, Activate<has_slope()>{epilogue}, stream);
     });
   });
 }
 
 void launch_gemm(const GemmOperands& p, const SlopeEpilogue& epilogue, cudaStream_t stream) {
-  with_half_type(p.dtype, [&]<class T>(T) {
-    launch_fused_gemm<T>("fused_gemm", p, Differentiate{epilogue}, stream);
-  });
+  with_half_type(p.dtype,
+                 [&]<class T>(T) { launch_fused_gemm<T>(p, Differentiate{epilogue}, stream); });
 }
 
 void launch_gemm(const GemmOperands& p, const ReactivationEpilogue& epilogue, cudaStream_t stream) {
-  with_half_type(p.dtype, [&]<class T>(T) {
-    launch_fused_gemm<T>("fused_gemm", p, Reactivate{epilogue}, stream);
-  });
+  with_half_type(p.dtype,
+                 [&]<class T>(T) { launch_fused_gemm<T>(p, Reactivate{epilogue}, stream); });
 }
 
 void launch_gemm(const GemmOperands& p, const ResidualEpilogue& epilogue, cudaStream_t stream) {
   with_half_type(p.dtype, [&]<class T>(T) {
     epilogue.stream_dtype == p.dtype
-        ? launch_fused_gemm<T>("fused_gemm", p, AddResidual<T>{epilogue}, stream)
-        : launch_fused_gemm<T>("fused_gemm", p, AddResidual<float>{epilogue}, stream);
+        ? launch_fused_gemm<T>(p, AddResidual<T>{epilogue}, stream)
+        : launch_fused_gemm<T>(p, AddResidual<float>{epilogue}, stream);
   });
 }
 

@@ -19,8 +19,8 @@
 
 namespace tileformer::hopper {
 
-constexpr int kTileWarps =
-    kGemmTileRows / kWarpRows;  // that multiply, and as many for the epilogue
+// The warps that multiply. The epilogue has as many.
+constexpr int kTileWarps = kGemmTileRows / kWarpRows;
 constexpr int kGemmThreads = (2 * kTileWarps + kGroupWarps) * kWarpSize;
 
 template <class T>
@@ -219,8 +219,7 @@ __global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(kGemmThre
 }
 
 template <class T, class Epilogue>
-void launch_fused_gemm(const char* name, const GemmOperands& p, const Epilogue& epilogue,
-                       cudaStream_t stream) {
+void launch_fused_gemm(const GemmOperands& p, const Epilogue& epilogue, cudaStream_t stream) {
   if (p.m == 0) return;
   const GemmLaunch launch{matrix_map<InputTile>(p.a, p.m, p.k),
                           Epilogue::kBackward ? matrix_map<WeightBox>(p.weight, p.k, p.n)
@@ -230,7 +229,7 @@ void launch_fused_gemm(const char* name, const GemmOperands& p, const Epilogue& 
                           p.k,
                           TileOrder::of(p.m, p.n, p.k)};
   const int clusters = std::min(launch.order.size(), multiprocessor_count() / kClusterSize);
-  launch_kernel(name, fused_gemm<T, Epilogue>,
+  launch_kernel("fused_gemm", fused_gemm<T, Epilogue>,
                 {clusters * kClusterSize, kGemmThreads, sizeof(GemmStorage<T>)}, stream, launch,
                 epilogue);
 }

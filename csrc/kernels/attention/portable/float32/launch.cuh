@@ -4,6 +4,7 @@
 #include <initializer_list>
 
 #include "common/launch.cuh"
+#include "common/warp.cuh"
 #include "kernels/attention/portable/float32/float32.h"
 #include "kernels/attention/portable/float32/traits.cuh"
 
@@ -56,14 +57,9 @@ __device__ __forceinline__ typename Traits::WarpStorage& warp_storage(int warp) 
   return reinterpret_cast<typename Traits::WarpStorage*>(&block_storage<Traits>() + 1)[warp];
 }
 
-// Through a shuffle, which tells the compiler that branches on it do not divide a warp.
-__device__ __forceinline__ int warp_index() {
-  return __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
-}
-
 __device__ __forceinline__ int warp_count() { return blockDim.x / kWarpSize; }
 
-// A barrier. The vote serves as the shuffle does above.
+// A barrier. The vote serves as warp_index's shuffle does.
 __device__ __forceinline__ bool any_in_block(bool own) {
   return __any_sync(kWholeWarp, __syncthreads_or(own));
 }

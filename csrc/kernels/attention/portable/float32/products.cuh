@@ -1,8 +1,7 @@
 // One warp's float32 products on the 16 x 8 x 8 TF32 atom. Each operand is split in two parts of 11
 // bits, x = high + low, and
 //
-//   a * b = a.low * b.high + a.high * b.low + a.high * b.high      (to 2^-22, and mostly far
-//   better)
+//   a * b = a.low * b.high + a.high * b.low + a.high * b.high      (to 2^-22 or better)
 //
 // A tensor core truncates its sums. So the small products go first, and after at most 16 terms the
 // sum leaves it, to be rounded to nearest.
