@@ -4,11 +4,8 @@
 #include "kernels/attention/attention.h"
 
 namespace tileformer {
-namespace {
 
 constexpr int kRowsAtOnce = 4;
-
-}  // namespace
 
 __global__ void __launch_bounds__(kMaskCell* kRowsAtOnce)
     summarise_mask(const ScoreMask mask, const MaskSummary summary, int queries, int keys) {

@@ -6,13 +6,10 @@
 #include "kernels/decode/partial.cuh"
 
 namespace tileformer::decode {
-namespace {
 
 constexpr char kName[] = "decode_attention";
 constexpr int kMergeThreads = 128;
 constexpr int kLaneSplits = 8;  // that a lane has in flight
-
-}  // namespace
 
 // Four elements of a row are shared among 2^lane_bits neighbouring lanes, which take turns at the
 // splits.

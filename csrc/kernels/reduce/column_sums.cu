@@ -10,11 +10,8 @@
 #include "kernels/reduce/column_sums.h"
 
 namespace tileformer {
-namespace {
 
 constexpr int kWarps = 16;
-
-}  // namespace
 
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     column_sums(const __grid_constant__ ColumnSumParams p) {

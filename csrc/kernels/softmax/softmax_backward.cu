@@ -5,11 +5,8 @@
 #include "kernels/softmax/softmax.h"
 
 namespace tileformer {
-namespace {
 
 constexpr int kRows = 2;
-
-}  // namespace
 
 template <class Score, class Prob, bool kHeld>
 __global__ void __launch_bounds__(kLargestTeam, 2) softmax_backward(const SoftmaxBackwardParams p) {

@@ -13,11 +13,8 @@
 #include "kernels/attention/hopper/query_group.cuh"
 
 namespace tileformer::hopper {
-namespace {
 
 constexpr int kThreads = (kKeyGroups + 2) * kGroupThreads;
-
-}  // namespace
 
 template <class Traits, class T>
 __global__ void __launch_bounds__(kThreads, 1)

@@ -298,6 +298,10 @@ class QueryGroup {
   typename Shared::ValueRing::Position value_;
 };
 
+int query_tiles(const AttentionParams& p) {
+  return ceil_div(p.queries.length, kGroups * kGroupRows);
+}
+
 }  // namespace
 
 template <class Traits, class T>
@@ -323,14 +327,6 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
     QueryGroup<Traits, T>(launch.params, warp).run();
   }
 }
-
-namespace {
-
-int query_tiles(const AttentionParams& p) {
-  return ceil_div(p.queries.length, kGroups * kGroupRows);
-}
-
-}  // namespace
 
 size_t forward_scratch_bytes(const AttentionParams& p) {
   return needs_counter(p, int64_t{p.batch} * p.heads * query_tiles(p)) ? kCounterBytes : 0;

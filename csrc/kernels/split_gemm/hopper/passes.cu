@@ -11,12 +11,8 @@ struct SplitJobs {
   unsigned first_blocks[kMostSplitTogether + 1];
 };
 
-namespace {
-
 constexpr int kThreads = 256;
 constexpr int kBlockColumns = kThreads / (kSplitDepth / kChunk);
-
-}  // namespace
 
 // A thread takes eight terms of one column, and a warp 32 terms of eight: whole sectors, whichever
 // way round the operand is stored.
