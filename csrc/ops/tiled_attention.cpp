@@ -1,4 +1,5 @@
 #include "ops/tiled_attention.h"
+#include <algorithm>
 
 #include <ATen/Context.h>
 

@@ -1,6 +1,7 @@
 // Nothing is summed along a row here, so a team is at most a warp, and a row's chunks go to
 // neighbouring blocks. The backward's blocks stride over the rows and keep the bias gradient of
 // their columns in registers.
+#include <algorithm>
 #include "common/activation.cuh"
 #include "common/dispatch.cuh"
 #include "common/launch.cuh"

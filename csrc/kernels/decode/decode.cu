@@ -1,4 +1,5 @@
 // Plans and launches decode attention, and merges its splits in a fixed order.
+#include <algorithm>
 #include <bit>
 
 #include "common/launch.cuh"

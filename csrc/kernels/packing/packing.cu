@@ -1,4 +1,5 @@
 // Ranks each sequence's real tokens, and moves whole tokens by their ranks, as raw bytes.
+#include <algorithm>
 #include <bit>
 
 #include "common/dispatch.cuh"

@@ -1,6 +1,7 @@
 // What the forward's and the backward's launchers share.
 #pragma once
 
+#include <algorithm>
 #include "common/dispatch.cuh"
 #include "kernels/attention/hopper/head_map.cuh"
 #include "kernels/attention/hopper/hopper.h"

@@ -1,6 +1,7 @@
 // From run-time sizes to one of the built kernels.
 #pragma once
 
+#include <algorithm>
 #include "common/dispatch.cuh"
 #include "common/launch.cuh"
 #include "kernels/attention/portable/traits.cuh"

@@ -8,6 +8,7 @@
 // The filler splits float32 into parts on the way, and draws the dropout words or loads the gates.
 #pragma once
 
+#include <algorithm>
 #include "kernels/feed_forward/feed_forward.h"
 #include "kernels/feed_forward/hopper/products.cuh"
 

@@ -9,6 +9,7 @@
 // epilogue warp takes its 16 rows from one multiply warp, through their own pair of barriers.
 #pragma once
 
+#include <algorithm>
 #include "common/dispatch.cuh"
 #include "common/hopper/group_mma.cuh"
 #include "common/hopper/roles.cuh"

@@ -1,6 +1,7 @@
 // The fused GEMM's tiles, and the order in which clusters take them. This runs on the host too.
 #pragma once
 
+#include <algorithm>
 #include "common/hopper/descriptor.cuh"
 #include "kernels/gemm/hopper/fused_gemm.h"
 

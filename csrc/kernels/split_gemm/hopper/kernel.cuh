@@ -7,6 +7,7 @@
 // the total by ordinary arithmetic.
 #pragma once
 
+#include <algorithm>
 #include "common/hopper/group_mma.cuh"
 #include "common/hopper/tma.cuh"
 #include "common/launch.cuh"

@@ -9,6 +9,7 @@
 // meet in shared memory for the last product, while the next queries arrive. Where one tile holds
 // all keys, that is the whole backward. Otherwise a first kernel finds each query's terms and
 // zeroes its gradient, and the blocks add to that.
+#include <algorithm>
 #include "kernels/attention/portable/float32/backward_step.cuh"
 #include "kernels/attention/portable/float32/long_sum.cuh"
 

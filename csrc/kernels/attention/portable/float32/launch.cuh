@@ -1,6 +1,7 @@
 // From run-time sizes to one of the built kernels, and how a block finds its shared memory.
 #pragma once
 
+#include <algorithm>
 #include <initializer_list>
 
 #include "common/launch.cuh"
