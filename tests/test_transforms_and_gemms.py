@@ -82,6 +82,18 @@ def test_linear(device, tokens, inputs, outputs, dtype):
     check_function(functional.linear, F.linear, x=awkward(x), weight=awkward(weight))
 
 
+@pytest.mark.gpu
+@each_dtype
+def test_linear_takes_a_bias_from_a_flat_buffer(dtype):
+    """Such a bias may be aligned to 16 bytes and no more. Small integers keep the sums exact."""
+    x, weight = torch.randint(-1, 2, (2, 512, 128), device="cuda").to(dtype)
+    buffer = torch.randint(-8, 9, (1024,), device="cuda").to(dtype)
+    for offset in (0, 16, 32, 128):
+        bias = buffer[offset // dtype.itemsize :][:512]
+        exact = F.linear(x.double(), weight.double(), bias.double())
+        assert torch.equal(functional.linear(x, weight, bias).double(), exact)
+
+
 def test_linear_takes_a_vector_weight_and_a_broadcast_bias(device):
     x, weight = torch.randn(2, 5, 8, device=device)
     check_function(functional.linear, F.linear, x=x, weight=weight[0])

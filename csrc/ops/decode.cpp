@@ -1,4 +1,5 @@
 #include "ops/decode.h"
+
 #include <algorithm>
 
 #include "kernels/decode/append.h"

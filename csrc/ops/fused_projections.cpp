@@ -1,4 +1,5 @@
 #include "ops/fused_projections.h"
+
 #include <algorithm>
 
 #include "ops/fusion_choice.h"

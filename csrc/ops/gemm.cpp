@@ -12,8 +12,13 @@
 namespace tileformer {
 namespace {
 
-int address_alignment(const void* data) {
-  return static_cast<int>(std::gcd(reinterpret_cast<uintptr_t>(data), uintptr_t{kVectorBytes}));
+int address_alignment(const void* data, uintptr_t most = kVectorBytes) {
+  return static_cast<int>(std::gcd(reinterpret_cast<uintptr_t>(data), most));
+}
+
+int bias_alignment(const Tensor& bias) {
+  constexpr uintptr_t kStrictest = 256;  // that cuBLASLt asks of any pointer
+  return bias.defined() ? address_alignment(address(bias), kStrictest) : 0;
 }
 
 // A thread keeps its handle for life, but PyTorch looks it up, and a workspace, on every call.
@@ -97,7 +102,7 @@ void gemm(const Matrix& a, const Matrix& b, const Matrix& result, const GemmTerm
                               .d = result.layout,
                               .input_dtype = kernel_dtype(a.dtype),
                               .output_dtype = kernel_dtype(result.dtype),
-                              .has_bias = terms.bias.defined(),
+                              .bias_alignment = bias_alignment(terms.bias),
                               .allow_tf32 = a.dtype == at::kFloat && tf32_allowed()},
                     .a = a.data,
                     .b = b.data,

@@ -1,4 +1,5 @@
 #include "ops/narrow_feed_forward.h"
+
 #include <algorithm>
 
 #include "kernels/feed_forward/feed_forward.h"

@@ -1,4 +1,5 @@
 #include "ops/split_gemm.h"
+
 #include <algorithm>
 
 #include "ops/gpu.h"

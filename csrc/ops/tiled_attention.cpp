@@ -1,8 +1,8 @@
 #include "ops/tiled_attention.h"
-#include <algorithm>
 
 #include <ATen/Context.h>
 
+#include <algorithm>
 #include <limits>
 
 #include "kernels/attention/attention.h"

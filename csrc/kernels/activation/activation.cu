@@ -2,6 +2,7 @@
 // neighbouring blocks. The backward's blocks stride over the rows and keep the bias gradient of
 // their columns in registers.
 #include <algorithm>
+
 #include "common/activation.cuh"
 #include "common/dispatch.cuh"
 #include "common/launch.cuh"

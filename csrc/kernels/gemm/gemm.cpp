@@ -97,7 +97,11 @@ struct Plan {
     check_cublas(cublasLtMatmulDescInit(&operation, compute, CUDA_R_32F), "describing a GEMM");
     set(operation, CUBLASLT_MATMUL_DESC_TRANSA, s.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(operation, CUBLASLT_MATMUL_DESC_TRANSB, s.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-    if (s.has_bias) set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    if (s.bias_alignment > 0) {
+      set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+      // The heuristic reads the bias's alignment off this address, and never follows it.
+      set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, static_cast<uintptr_t>(s.bias_alignment));
+    }
 
     cublasLtMatmulPreferenceOpaque_t limits{};
     check_cublas(cublasLtMatmulPreferenceInit(&limits), "describing a GEMM's limits");
@@ -121,10 +125,11 @@ struct Plan {
     auto right = describe(s.b, s.k, s.n, s.batch, s.input_dtype);
     auto result = describe(s.d, s.m, s.n, s.batch, s.output_dtype);
     int found = 0;
-    check_cublas(cublasLtMatmulAlgoGetHeuristic(handle, &operation, &right, &left, &result, &result,
-                                                &limits, 1, &choice, &found),
-                 "choosing a GEMM algorithm");
-    return found > 0;
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        handle, &operation, &right, &left, &result, &result, &limits, 1, &choice, &found);
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;
+    check_cublas(status, "choosing a GEMM algorithm");
+    return found > 0 && choice.state == CUBLAS_STATUS_SUCCESS;
   }
 
   bool choice_serves(cublasLtHandle_t handle) {
@@ -182,7 +187,7 @@ void launch_gemm(const GemmParams& p, cudaStream_t stream) {
     const char* b = static_cast<const char*>(p.b) + input_step * s.b.batch_stride;
     const char* c = static_cast<const char*>(p.c == nullptr ? p.d : p.c) + output_offset;
     char* d = static_cast<char*>(p.d) + output_offset;
-    if (s.has_bias) set(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
+    if (s.bias_alignment > 0) set(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
     check_cublas(cublasLtMatmul(p.handle, &plan.operation, &p.alpha, b, &plan.b, a, &plan.a, &beta,
                                 c, &plan.d, d, &plan.d, &plan.choice.algo, p.workspace,
                                 plan.choice.workspaceSize, stream),

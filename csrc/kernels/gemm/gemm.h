@@ -32,7 +32,7 @@ struct GemmShape {
   MatrixLayout d;  // c's too; never transposed
   DType input_dtype = DType::kFloat32;
   DType output_dtype = DType::kFloat32;  // of c, d and the bias: the inputs' or float32
-  bool has_bias = false;
+  int bias_alignment = 0;                // in bytes, a power of two; 0 without a bias
   bool allow_tf32 = false;
 
   bool operator==(const GemmShape&) const = default;
@@ -45,7 +45,7 @@ struct GemmParams {
   const void* b = nullptr;
   const void* c = nullptr;  // null for beta = 0, otherwise beta = 1; may be d itself
   void* d = nullptr;
-  const void* bias = nullptr;  // 16-byte aligned
+  const void* bias = nullptr;
   float alpha = 1.F;
   void* workspace = nullptr;  // gemm_workspace_bytes(handle, shape), 256-byte aligned
 };

@@ -5,6 +5,7 @@
 // The blocks stay resident and stride over the rows. Each sums the three vector gradients of its
 // own rows in registers and writes them once, so there are no atomics and the order is fixed.
 #include <algorithm>
+
 #include "common/dispatch.cuh"
 #include "common/launch.cuh"
 #include "common/row_teams.cuh"

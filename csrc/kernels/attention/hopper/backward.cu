@@ -7,6 +7,7 @@
 //
 // They meet only in rings, so one key group's softmax runs beside the other groups' products.
 #include <algorithm>
+
 #include "common/launch.cuh"
 #include "kernels/attention/hopper/backward_helpers.cuh"
 #include "kernels/attention/hopper/backward_producer.cuh"

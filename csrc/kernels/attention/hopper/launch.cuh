@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+
 #include "common/dispatch.cuh"
 #include "kernels/attention/hopper/head_map.cuh"
 #include "kernels/attention/hopper/hopper.h"

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+
 #include "common/dispatch.cuh"
 #include "common/launch.cuh"
 #include "kernels/attention/portable/traits.cuh"

@@ -9,6 +9,7 @@
 #pragma once
 
 #include <algorithm>
+
 #include "kernels/feed_forward/feed_forward.h"
 #include "kernels/feed_forward/hopper/products.cuh"
 

@@ -10,6 +10,7 @@
 #pragma once
 
 #include <algorithm>
+
 #include "common/dispatch.cuh"
 #include "common/hopper/group_mma.cuh"
 #include "common/hopper/roles.cuh"

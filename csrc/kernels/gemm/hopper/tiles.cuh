@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+
 #include "common/hopper/descriptor.cuh"
 #include "kernels/gemm/hopper/fused_gemm.h"
 

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <algorithm>
+
 #include "common/hopper/group_mma.cuh"
 #include "common/hopper/tma.cuh"
 #include "common/launch.cuh"

@@ -10,6 +10,7 @@
 // all keys, that is the whole backward. Otherwise a first kernel finds each query's terms and
 // zeroes its gradient, and the blocks add to that.
 #include <algorithm>
+
 #include "kernels/attention/portable/float32/backward_step.cuh"
 #include "kernels/attention/portable/float32/long_sum.cuh"
 
