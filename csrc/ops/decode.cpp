@@ -1,5 +1,7 @@
 #include "ops/decode.h"
 
+#include <algorithm>
+
 #include "kernels/decode/append.h"
 #include "kernels/decode/decode.h"
 

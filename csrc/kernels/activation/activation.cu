@@ -1,6 +1,8 @@
 // Nothing is summed along a row here, so a team is at most a warp, and a row's chunks go to
 // neighbouring blocks. The backward's blocks stride over the rows and keep the bias gradient of
 // their columns in registers.
+#include <algorithm>
+
 #include "common/activation.cuh"
 #include "common/dispatch.cuh"
 #include "common/launch.cuh"
@@ -13,6 +15,8 @@ namespace {
 constexpr int kBackwardBlocksPerMultiprocessor = 3;
 
 RowTeams teams_for(int64_t width) { return RowTeams::across(width, kWarpSize); }
+
+}  // namespace
 
 template <class X, class Y, bool kWhole>
 __global__ void __launch_bounds__(kStackedBlockThreads)
@@ -82,8 +86,6 @@ __global__ void __launch_bounds__(kStackedBlockThreads, kBackwardBlocksPerMultip
   if (params.bias_partials == nullptr) return;
   store_column_sums(grad_bias, columns, params.bias_partials + partial_row * p.width);
 }
-
-}  // namespace
 
 int64_t activation_partial_rows(int64_t rows, int64_t width) {
   if (width == 0) return 0;

@@ -4,7 +4,6 @@
 #include "kernels/attention/attention.h"
 
 namespace tileformer {
-namespace {
 
 constexpr int kRowsAtOnce = 4;
 
@@ -34,8 +33,6 @@ __global__ void __launch_bounds__(kMaskCell* kRowsAtOnce)
       (__syncthreads_or(visible) ? kSomeVisible : 0) | (__syncthreads_or(biased) ? kSomeBiased : 0);
   if (threadIdx.x == 0 && threadIdx.y == 0) summary.cells[blockIdx.x] = flags;
 }
-
-}  // namespace
 
 MaskSummary mask_summary_shape(const AttentionParams& p, int index) {
   const ScoreMask& mask = p.masking.masks[index];

@@ -121,13 +121,13 @@ __device__ __forceinline__ void write_block(const typename Traits<Products>::Par
 template <class Products>
 __global__ void __launch_bounds__(kBlockWarps* kWarpSize,
                                   Traits<Products>::kBlocksPerMultiprocessor)
-    decode_attention_kernel(const AttentionParams params, const Plan plan) {
+    decode_attention(const AttentionParams params, const Plan plan) {
   using Shape = Traits<Products>;
   using Tile = typename Products::Tile;
   extern __shared__ __align__(16) char shared[];
   const Problem& problem = params.problem;
   const BlockWork work = plan.work(blockIdx.x);
-  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);  // known to be uniform
+  const int warp = warp_index();
   const int team = warp >> (__ffs(plan.team_warps) - 1);  // these counts are powers of two
   const Member member{warp & (plan.team_warps - 1), plan.team_warps};
   const int head = work.first_head + (team & (plan.block_heads - 1));
@@ -197,7 +197,7 @@ __global__ void __launch_bounds__(kBlockWarps* kWarpSize,
 template <class Products>
 KernelChoice describe_kernel() {
   using Shape = Traits<Products>;
-  return {decode_attention_kernel<Products>,
+  return {decode_attention<Products>,
           {Products::Tile::kTokens, Shape::kWarpRows, Shape::kMostTeams},
           Shape::kSharedBytes};
 }

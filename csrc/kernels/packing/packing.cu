@@ -1,3 +1,5 @@
+// Ranks each sequence's real tokens, and moves whole tokens by their ranks, as raw bytes.
+#include <algorithm>
 #include <bit>
 
 #include "common/dispatch.cuh"
@@ -18,6 +20,8 @@ __device__ __forceinline__ float bias_of(const ScoreMask& mask, int64_t batch, i
   });
   return bias;
 }
+
+}  // namespace
 
 // A warp walks along one sequence.
 __global__ void __launch_bounds__(kThreads) rank_tokens(const RankParams p) {
@@ -81,6 +85,8 @@ __global__ void __launch_bounds__(kThreads) move_tokens(const MoveParams p) {
     }
   }
 }
+
+namespace {
 
 template <bool kUnpack>
 void launch_move(const MoveParams& p, cudaStream_t stream) {

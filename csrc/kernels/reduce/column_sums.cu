@@ -10,7 +10,6 @@
 #include "kernels/reduce/column_sums.h"
 
 namespace tileformer {
-namespace {
 
 constexpr int kWarps = 16;
 
@@ -43,8 +42,6 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     case DType::kFloat16: static_cast<__half*>(job.sums)[column] = total; break;
   }
 }
-
-}  // namespace
 
 void launch_column_sums(const ColumnSumParams& p, cudaStream_t stream) {
   int64_t widest = 0;

@@ -5,7 +5,6 @@
 #include "kernels/softmax/softmax.h"
 
 namespace tileformer {
-namespace {
 
 constexpr int kRows = 2;
 
@@ -52,8 +51,6 @@ __global__ void __launch_bounds__(kLargestTeam, 2) softmax_backward(const Softma
     }
   }
 }
-
-}  // namespace
 
 void launch_softmax_backward(const SoftmaxBackwardParams& p, cudaStream_t stream) {
   const SoftmaxShape& matrix = p.shape;

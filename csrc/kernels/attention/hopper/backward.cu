@@ -6,6 +6,8 @@
 //   the producer     one warp plans and loads the steps; three help to prepare them
 //
 // They meet only in rings, so one key group's softmax runs beside the other groups' products.
+#include <algorithm>
+
 #include "common/launch.cuh"
 #include "kernels/attention/hopper/backward_helpers.cuh"
 #include "kernels/attention/hopper/backward_producer.cuh"
@@ -13,7 +15,6 @@
 #include "kernels/attention/hopper/query_group.cuh"
 
 namespace tileformer::hopper {
-namespace {
 
 constexpr int kThreads = (kKeyGroups + 2) * kGroupThreads;
 
@@ -51,6 +52,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
+namespace {
+
 // The side kernels' blocks are numbered [batch, query tile, head], which is memory's order when the
 // heads are views of a projection.
 struct SideTile {
@@ -66,6 +69,8 @@ struct SideTile {
     index = (int64_t{batch} * heads + head) * launch.query_tiles + tile;
   }
 };
+
+}  // namespace
 
 // Before the main kernel, unless its helpers do this: each query's terms, by a quad; and zeros
 // where several blocks will add.
@@ -108,6 +113,8 @@ __global__ void __launch_bounds__(kGroupThreads)
                       .matrix<T>(launch.params.grad_query, tile.head, p.head_size)
                       .from(tile.first_query + threadIdx.x / kWarpSize * kWarpRows));
 }
+
+namespace {
 
 // How the work is divided, and the scratch that follows from it: counter, terms, partial sums.
 struct Plan {
@@ -177,7 +184,6 @@ void launch_backward(const AttentionBackwardParams& params, bool repeatable, voi
         plan.whole_heads,
         plan.query_tiles,
         plan.terms_bytes > 0 ? reinterpret_cast<TileTerms*>(terms) : nullptr,
-
         reinterpret_cast<float4*>(terms + plan.terms_bytes)};
     if (launch.terms != nullptr) {
       launch_kernel("attention_backward_terms", attention_backward_terms<Traits, T>,
