@@ -7,6 +7,7 @@ _build.check_torch_version()  # before anything loads the extension
 from . import _huggingface, functional  # noqa: E402
 from ._attention import MultiheadAttention  # noqa: E402
 from ._cache import KVCache  # noqa: E402
+from ._compare import compare  # noqa: E402
 from ._controls import strict, use_attention  # noqa: E402
 from ._convert import convert, revert  # noqa: E402
 from ._encoder import TransformerEncoder  # noqa: E402
@@ -20,6 +21,7 @@ __all__ = [
     "MultiheadAttention",
     "TransformerEncoder",
     "TransformerEncoderLayer",
+    "compare",
     "convert",
     "explain",
     "functional",

@@ -30,7 +30,7 @@ def convert(model: _Model, *, skip_padding: bool = False, save_memory: bool = Fa
     class, and has its children converted. The keywords turn those options on in every layer; none
     is turned off.
     """
-    _check(model)
+    check_model(model)
     for module in model.modules():
         if type(module) in REPLACEMENTS:
             module.__class__ = REPLACEMENTS[type(module)]
@@ -49,7 +49,7 @@ def revert(model: _Model) -> _Model:
     Modules that were built as tileformer's are turned into `torch.nn`'s too. A subclass keeps its
     class, and has its children reverted.
     """
-    _check(model)
+    check_model(model)
     classes = [(module, type(module)) for module in model.modules()]
     if conversion := _huggingface_conversion(model):
         conversion.revert(model)
@@ -62,7 +62,7 @@ def revert(model: _Model) -> _Model:
     return model
 
 
-def _check(model: object) -> None:
+def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be an nn.Module")
 

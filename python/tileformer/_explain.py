@@ -1,6 +1,7 @@
 """A report of the path that each module takes."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -25,9 +26,7 @@ class Report(tuple[Row, ...]):
     """The rows, which print as a table."""
 
     def __repr__(self) -> str:
-        lines = [Row._fields, *(row._replace(name=row.name or "(model)") for row in self)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        return table([Row._fields, *(row._replace(name=row.name or "(model)") for row in self)])
 
 
 def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
@@ -36,6 +35,14 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     A module that is called several times is reported with its slowest path. The children of a
     fused layer are not called, and have no rows.
     """
+    with recorded_choices() as choices:
+        model(*args, **kwargs)
+    return report(model, choices)
+
+
+@contextlib.contextmanager
+def recorded_choices() -> Iterator[dict[int, Choice]]:
+    """Each module's slowest choice within the block, by its `id`."""
     choices: dict[int, Choice] = {}
 
     def observe(module: nn.Module, choice: Choice) -> None:
@@ -43,8 +50,16 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
         choices[id(module)] = max(earlier, choice, key=lambda c: _FASTEST_FIRST.index(c.path))
 
     with changed("observer", observe):
-        model(*args, **kwargs)
+        yield choices
+
+
+def report(model: nn.Module, choices: dict[int, Choice]) -> Report:
     return Report(_rows(model, choices))
+
+
+def table(lines: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def _rows(model: nn.Module, choices: dict[int, Choice]) -> Iterator[Row]:
