@@ -43,6 +43,10 @@ class Agreement:
             self.notes[:0] = _path_notes(report(self._step.model, choices), bool(choices))
         self._find_real_tokens(ours, stock)
         worst = differences.of_outputs(ours, stock, self._step.real_tokens)
+        if worst.name not in ours.keys() & stock.keys():
+            self.notes.append(f"Only one side returned {worst.name}.")
+        elif ours[worst.name].shape != stock[worst.name].shape:
+            self.notes.append(f"The sides' shapes of {worst.name} differ.")
         self._note_non_finite("outputs", worst, ours, stock)
         return worst
 

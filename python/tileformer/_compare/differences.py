@@ -30,7 +30,7 @@ def of_output(ours: Tensor, stock: Tensor, real: Tensor | None) -> float:
     if ours.shape != stock.shape:
         return math.inf
     if real is not None:
-        ours, stock = ours.masked_select(real), stock.masked_select(real)
+        ours, stock = ours.masked_fill(~real, 0), stock.masked_fill(~real, 0)
     if stock.numel() == 0:
         return 0.0
     if not (stock.is_floating_point() or stock.is_complex()):
