@@ -1,6 +1,8 @@
 """Hugging Face models after `convert`, and `attn_implementation="tileformer"`."""
 
 import copy
+import functools
+import inspect
 import pickle
 import subprocess
 import sys
@@ -133,6 +135,86 @@ def test_hooks_on_children_fire(device):
     check(stock, ours, inputs_for("Bert", device))
 
 
+@pytest.fixture
+def reasons(monkeypatch):
+    """Gets why each call of a layer could not fuse, or None. `explain` says that on a GPU only."""
+    from tileformer._huggingface import layer
+
+    found, read_parts = [], layer.read_parts
+
+    def watched(*arguments):
+        parts = read_parts(*arguments)
+        found.append(parts if isinstance(parts, str) else None)
+        return parts
+
+    monkeypatch.setattr(layer, "read_parts", watched)
+    return found
+
+
+@each_family
+def test_idle_arguments_and_recording_hooks_do_not_stop_fusion(family, reasons):
+    ours = twins(family, "cpu")[1]
+    ours(**inputs_for(family, "cpu"), output_hidden_states=True, num_items_in_batch=3, lengths=[2])
+    assert reasons == [None, None]
+
+
+@pytest.mark.parametrize("family", ["Bert", "Roberta"])
+@pytest.mark.parametrize("name", ["cache", "past_key_values", None])
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_cache_under_any_name_is_used_as_stock_uses_it(device, family, name, reasons):
+    x, results = torch.randn(2, 2, 5, 64, device=device), []
+    for model in twins(family, device):
+        layer, cache = model.encoder.layer[0], transformers.DynamicCache()
+        for tokens in x:
+            output = layer(tokens, **{name: cache}) if name else layer(tokens, *[None] * 3, cache)
+        results.append((output, cache.get_seq_length()))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert reasons == [f"{name or 'cache'} is given"] * 2
+
+
+def test_an_argument_that_a_later_release_adds_stops_fusion(monkeypatch):
+    from tileformer._huggingface import anatomy, models
+
+    def forward(self, hidden_states, attention_mask=None, window=None, **kwargs): ...
+
+    layer = twins("Bert", "cpu")[1].encoder.layer[0]
+    stock_forward = type(layer.attention.self).forward
+    monkeypatch.setattr(stock_forward, "__signature__", inspect.signature(forward), raising=False)
+    containers = (type(layer.get_submodule(step.path)) for step in layer.anatomy.walk[:5])
+    later = models._like_bert(layer.anatomy.layer, *containers)
+    assert anatomy.read_parts(layer, later, {"window": 4}) == "window is given"
+    assert not isinstance(anatomy.read_parts(layer, later, {"window": None}), str)
+
+
+@pytest.mark.parametrize(
+    ("cls", "name"),
+    [
+        ("BertEncoder", "forward"),
+        ("BertLayer", "forward"),
+        ("BertLayer", "feed_forward_chunk"),
+        ("BertOutput", "forward"),
+    ],
+)
+def test_a_patched_class_is_called(device, cls, name, monkeypatch, reasons):
+    from tileformer._huggingface.anatomy import unpatched
+
+    stock, ours = twins("Bert", device, skip_padding=True)
+    owner = getattr(transformers.models.bert.modeling_bert, cls)
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def patched(self, x, *args, **kwargs):
+        return original(self, x.flip(-1), *args, **kwargs)
+
+    monkeypatch.setattr(owner, name, patched)
+    inputs = inputs_for("Bert", device)
+    outputs = [RealTokens(model)(**inputs) for model in (ours, stock)]
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
+    assert cls == "BertEncoder" or all("patched" in reason for reason in reasons)
+    # That is how a patch from before the first `convert` is known.
+    assert unpatched(original) is original and unpatched(patched) is None
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(device, reentrant):
     ours, inputs = twins("Bert", device, dropout=0.1)[1], inputs_for("Bert", device)
@@ -223,10 +305,43 @@ def test_other_models_can_ask_for_the_attention(device, family):
     assert torch.equal(ours.generate(**inputs, **options), stock.generate(**inputs, **options))
 
 
-def test_what_the_attention_lacks_is_refused():
+@pytest.mark.parametrize("name", ["softcap", "s_aux", "sinks", "indices", "block_indices"])
+def test_what_the_attention_lacks_is_refused(name):
     attend, x = transformers.AttentionInterface()["tileformer"], torch.ones(1, 1, 2, 8)
-    with pytest.raises(ValueError, match="softcap"):
-        attend(nn.Module(), x, x, x, None, softcap=30.0)
+    with pytest.raises(ValueError, match=name):
+        attend(nn.Module(), x, x, x, None, **{name: torch.ones(1)})
+
+
+@pytest.mark.parametrize("family", ["bloom", "codegen", "xglm", "mpnet", "roformer"])
+def test_a_model_off_the_attention_interface_is_refused_or_right(family):
+    """A later release may move any of them onto it."""
+    sizes = {"vocab_size": 50, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = transformers.AutoConfig.for_model(family, **sizes, rotary_dim=8)
+    stock, ours = (
+        transformers.AutoModel.from_config(copy.deepcopy(config), attn_implementation=name).eval()
+        for name in ("eager", "tileformer")
+    )
+    ours.load_state_dict(stock.state_dict())
+    inputs = inputs_for(family, "cpu")
+    try:
+        output = ours(**inputs)[0]
+    except ValueError as error:
+        assert "attention interface" in str(error) and not stock._supports_sdpa
+    else:
+        torch.testing.assert_close(output, stock(**inputs)[0], atol=1e-4, rtol=1e-4)
+
+
+def test_the_generation_cache_refuses_what_sdpa_would_get_wrong():
+    from tileformer.generation import HuggingFaceCache
+
+    model = build("Bert", "cpu", is_decoder=True, attn_implementation="eager")
+    model._supports_sdpa = False
+    with pytest.raises(ValueError, match='needs "sdpa"'):
+        HuggingFaceCache(model, 8)
+    assert model.config._attn_implementation == "eager"
+    attend, x = transformers.AttentionInterface()["tileformer_cache"], torch.ones(1, 1, 2, 8)
+    with pytest.raises(ValueError, match="sparse"):
+        attend(nn.Module(), x, x, x, None, indices=torch.ones(1))
 
 
 def test_importing_tileformer_first_or_last():

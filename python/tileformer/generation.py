@@ -18,16 +18,17 @@ except ImportError as error:
     ) from error
 
 from ._cache import KVCache
+from ._huggingface.arguments import SPARSE, UNSERVED
 
 __all__ = ["HuggingFaceCache"]
 
 _IMPLEMENTATION = "tileformer_cache"
 _TAG = "_tileformer_layer"
-_UNSERVED_ARGUMENTS = ("softcap", "s_aux", "position_bias", "alibi", "head_mask")
+_UNSERVED_ARGUMENTS = (*UNSERVED, "position_bias", "alibi", "head_mask")
 
 
 class HuggingFaceCache(Cache):
-    """Pass it to `model.generate` as `past_key_values`. `options` are `KVCache`'s.
+    """Pass it to `model.generate` as its cache. `options` are `KVCache`'s.
 
     It switches `model` to an attention implementation that is "sdpa" for every other cache. The
     batch size, dtype and device are those of the first call.
@@ -39,6 +40,8 @@ class HuggingFaceCache(Cache):
         window = _narrowest_window(config)
         if model.config.is_encoder_decoder:
             raise ValueError("HuggingFaceCache serves decoder-only models")
+        if not model._supports_sdpa:  # whose masks the model is about to get
+            raise ValueError(f'HuggingFaceCache needs "sdpa", which {type(model).__name__} lacks')
         model.set_attn_implementation(_IMPLEMENTATION)
         if config._attn_implementation != _IMPLEMENTATION:
             raise ValueError(f"{type(model).__name__} cannot change its attention implementation")
@@ -160,6 +163,8 @@ def _attention(
 ) -> tuple[Tensor, Tensor | None]:
     layer = getattr(key, _TAG, None)
     if layer is None:
+        if any(kwargs.get(name) is not None for name in SPARSE):
+            raise ValueError('sparse attention needs model.set_attn_implementation("sdpa") again')
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **kwargs)
     layer.awaits_attention = False
     unserved = [name for name in _UNSERVED_ARGUMENTS if kwargs.get(name) is not None]

@@ -1,16 +1,19 @@
 """Where each family of models keeps the parts of an encoder layer, and reading them for a call."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import activations
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from .. import _C, _fusion
-from .._fusion import Heads, Parts, difference, forwards
+from .._fusion import Heads, Parts, difference
 from .._paths import unusual_tensor
-from .attention import NAME, is_requested
+from .arguments import UNSERVED, is_requested
+from .attention import NAME
 
 PLAIN_ATTENTION = (NAME, "sdpa", "eager")  # the others may have rules of their own
 _ACTIVATIONS = {
@@ -19,14 +22,35 @@ _ACTIVATIONS = {
     activations.NewGELUActivation: _C.Activation.gelu_tanh,
     activations.SiLUActivation: _C.Activation.silu,
 }
-_ACTIVATION_MODULES = forwards(*_ACTIVATIONS)
+# The fused op follows these arguments, or an encoder layer has no use for them.
+_SERVED = {"attention_mask", "is_causal", "encoder_hidden_states", "encoder_attention_mask"}
+_CACHES = ("cache", "past_key_values")  # a release that names one may still take the other
+
+
+def unpatched(method: Callable[..., Any]) -> Callable[..., Any] | None:
+    """None if it, or anything that it wraps, is from outside transformers.
+
+    This file is imported by the first `convert`, which may come after a class was patched.
+    """
+    function: Any = method
+    while getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers."):
+        function = getattr(function, "__wrapped__", None)
+    return method if function is None else None
+
+
+def _forwards(*classes: type[nn.Module]) -> dict[type, Any]:
+    return {cls: unpatched(cls.forward) for cls in classes}
+
+
+_ACTIVATION_MODULES = _forwards(*_ACTIVATIONS)
 
 
 class Anatomy:
-    """Each argument but `norm_first` holds paths from the layer, as in `get_submodule`."""
+    """The strings are paths from the layer, as in `get_submodule`."""
 
     def __init__(
         self,
+        layer: type[nn.Module],  # transformers' class
         containers: Mapping[str, type[nn.Module]],  # a parent before its children
         attention: str,
         linears: tuple[str, str, str, str, str, str],  # query, key, value, output, up and down
@@ -39,12 +63,19 @@ class Anatomy:
         self.dropouts, self.norm_first = dropouts, norm_first
         self.activation = activation.rsplit(".", 1)
         plain = {
-            **{path: forwards(cls) for path, cls in containers.items()},
+            **{path: _forwards(cls) for path, cls in containers.items()},
             **dict.fromkeys(linears, _fusion.LINEARS),
             **dict.fromkeys(norms, _fusion.NORMS),
             **dict.fromkeys(filter(None, dropouts), _fusion.DROPOUTS),
         }
         self.walk = [_Step(path, *path.rpartition(".")[::2], plain[path]) for path in plain]
+        self.layer = layer
+        methods = (name for name in ("forward", "feed_forward_chunk") if hasattr(layer, name))
+        self.methods = {name: unpatched(getattr(layer, name)) for name in methods}
+        # From the signatures, so that what a later release adds or renames is not passed over.
+        readers = (sdpa_attention_forward, *(cls.forward for cls in (layer, *containers.values())))
+        named = {name for reader in readers for name in inspect.signature(reader).parameters}
+        self.unserved = tuple(sorted({*named, *_CACHES, *UNSERVED} - _SERVED))
 
 
 class _Step(NamedTuple):
@@ -68,6 +99,9 @@ def read_parts(layer: nn.Module, anatomy: Anatomy, arguments: dict[str, Any]) ->
         return "a global module hook is registered"
     if "feed_forward_chunk" in layer.__dict__:
         return "feed_forward_chunk is overridden"
+    for name, method in anatomy.methods.items():
+        if getattr(anatomy.layer, name) is not method:
+            return f"{name} is patched"
     found: dict[str, Any] = {"": layer}
     for path, parent, name, plain_classes in anatomy.walk:
         child = found[path] = found[parent]._modules.get(name)
@@ -83,8 +117,8 @@ def read_parts(layer: nn.Module, anatomy: Anatomy, arguments: dict[str, Any]) ->
         return "output_attentions=True asks for the probabilities"
     if attention.is_causal or arguments.get("is_causal"):
         return "the attention is causal"
-    for name in ("past_key_values", "position_bias"):
-        if arguments.get(name) is not None:
+    for name, value in arguments.items():
+        if value is not None and name in anatomy.unserved:
             return f"{name} is given"
     activation = _recognise(getattr(found[anatomy.activation[0]], anatomy.activation[1]))
     if activation is None:

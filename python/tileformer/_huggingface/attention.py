@@ -1,12 +1,13 @@
 """`attn_implementation="tileformer"`, which importing this file registers."""
 
+import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import masking_utils
-from transformers.modeling_utils import AttentionInterface
+from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 
 from .. import _stock_attention
 from .._autograd.attention import attention
@@ -14,19 +15,40 @@ from .._autograd.support import cast_for_autocast
 from .._masks import Masks
 from .._paths import AttentionCall, choose
 from .._sdpa import scaled_dot_product_attention
+from .._tracing import untraced
+from .arguments import UNSERVED, is_requested
 
 NAME = "tileformer"
-# Arguments that change the result, and that the kernels do not have.
-_REFUSED = {"softcap": "soft-capped scores", "s_aux": "attention sinks"}
 
 
-def is_requested(output: str, config: Any, arguments: dict[str, Any]) -> bool:
-    """Whether this call of the model is to return, say, its "output_attentions"."""
-    return bool(arguments[output] if output in arguments else getattr(config, output, False))
+@untraced
+def _takes_sdpa_masks(config_class: type) -> bool:
+    return _has_model_on_the_interface(config_class)
+
+
+@functools.cache
+def _has_model_on_the_interface(config_class: type) -> bool:
+    """transformers lets any model ask for a registered attention, even one that never calls it.
+
+    Such a model would add a bool mask to its scores, or lose its causality for want of a mask.
+    """
+    pending, models = [PreTrainedModel], []
+    while pending:
+        cls = pending.pop()
+        pending += cls.__subclasses__()
+        if cls.config_class is config_class and cls.__module__.startswith("transformers"):
+            models.append(cls)
+    return not models or any(m._supports_sdpa and m._can_set_attn_implementation() for m in models)
 
 
 def create_mask(**arguments: Any) -> Tensor | None:
     """As for "sdpa". But mere padding is expanded and not copied, and is not read on the host."""
+    config_class = type(arguments.get("config"))
+    if not _takes_sdpa_masks(config_class):
+        raise ValueError(
+            f'attn_implementation="{NAME}" cannot serve a model with a {config_class.__name__}, '
+            'which does not run "sdpa" through the attention interface of transformers'
+        )
     padding = arguments.get("attention_mask")
     is_bidirectional = arguments.get("mask_function") is masking_utils.bidirectional_mask_function
     if padding is None or not is_bidirectional or padding.dim() != 2:
@@ -50,7 +72,7 @@ def attend(
     **arguments: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """From [batch, heads, length, size] to [batch, length, heads, size]. In a mask, True keeps."""
-    for name, feature in _REFUSED.items():
+    for name, feature in UNSERVED.items():
         if arguments.get(name) is not None:
             raise ValueError(f'attn_implementation="{NAME}" does not have {feature} ({name})')
     # A mask has any causality in it, and a single query is the last one.

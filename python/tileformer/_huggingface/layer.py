@@ -13,7 +13,7 @@ from .._padding import can_pack, run_packed, run_zeroed
 from .._paths import KERNEL_DTYPES, AttentionCall, choose
 from .._tracing import can_leave_graph, outside_graph
 from .anatomy import Anatomy, is_only_recorded, joined, read_parts
-from .attention import is_requested
+from .arguments import is_requested
 
 _NAMES = MaskNames("attention_mask", "attention_mask")
 

@@ -3,7 +3,7 @@
 They keep transformers' names, by which FSDP's and Accelerate's settings find the layers.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPastAndCrossAttentions
@@ -13,13 +13,14 @@ from transformers.models.roberta import modeling_roberta as roberta
 from transformers.models.vit import modeling_vit as vit
 
 from .._fusion import forwards
-from .anatomy import Anatomy
+from .anatomy import Anatomy, unpatched
 from .layer import Layer, run_together
 
 
-def _like_bert(*classes: type[nn.Module]) -> Anatomy:
+def _like_bert(layer: type[nn.Module], *classes: type[nn.Module]) -> Anatomy:
     containers = ("attention", "attention.self", "attention.output", "intermediate", "output")
     return Anatomy(
+        layer,
         containers=dict(zip(containers, classes, strict=True)),
         attention="attention.self",
         linears=(
@@ -41,7 +42,9 @@ class _Layer(Layer):
         self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any
     ) -> Tensor:
         forward = super().forward
-        arguments = {**kwargs, "past_key_values": args[2]} if len(args) > 2 else kwargs
+        # BERT's further positions are the encoder's states, their mask, and the cache.
+        has_cache = len(args) > 2 and args[2] is not None
+        arguments = {**kwargs, "cache": args[2]} if has_cache else kwargs
         return self._run(
             hidden_states,
             attention_mask,
@@ -52,12 +55,14 @@ class _Layer(Layer):
 
 class _Encoder(nn.Module):
     _output: Any = BaseModelOutputWithPastAndCrossAttentions
+    _stock: ClassVar[tuple[type[nn.Module], Any]]  # the class, and its unpatched forward
 
     def forward(
         self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         layers: Any = self.layer
-        if not args:
+        stock, stock_forward = self._stock
+        if not args and stock.forward is stock_forward:
             output = run_together(layers, _PLAIN_LAYERS, hidden_states, attention_mask, kwargs)
             if output is not None:
                 return self._output(last_hidden_state=output)
@@ -66,6 +71,7 @@ class _Encoder(nn.Module):
 
 class BertLayer(_Layer, bert.BertLayer):
     anatomy = _like_bert(
+        bert.BertLayer,
         bert.BertAttention,
         bert.BertSelfAttention,
         bert.BertSelfOutput,
@@ -76,6 +82,7 @@ class BertLayer(_Layer, bert.BertLayer):
 
 class RobertaLayer(_Layer, roberta.RobertaLayer):
     anatomy = _like_bert(
+        roberta.RobertaLayer,
         roberta.RobertaAttention,
         roberta.RobertaSelfAttention,
         roberta.RobertaSelfOutput,
@@ -86,6 +93,7 @@ class RobertaLayer(_Layer, roberta.RobertaLayer):
 
 class TransformerBlock(_Layer, distilbert.TransformerBlock):
     anatomy = Anatomy(
+        distilbert.TransformerBlock,
         containers={"attention": distilbert.DistilBertSelfAttention, "ffn": distilbert.FFN},
         attention="attention",
         linears=(
@@ -104,6 +112,7 @@ class TransformerBlock(_Layer, distilbert.TransformerBlock):
 
 class ViTLayer(_Layer, vit.ViTLayer):
     anatomy = Anatomy(
+        vit.ViTLayer,
         containers={"attention": vit.ViTAttention, "mlp": vit.ViTMLP},
         attention="attention",
         linears=(
@@ -122,15 +131,16 @@ class ViTLayer(_Layer, vit.ViTLayer):
 
 
 class BertEncoder(_Encoder, bert.BertEncoder):
-    pass
+    _stock = bert.BertEncoder, unpatched(bert.BertEncoder.forward)
 
 
 class RobertaEncoder(_Encoder, roberta.RobertaEncoder):
-    pass
+    _stock = roberta.RobertaEncoder, unpatched(roberta.RobertaEncoder.forward)
 
 
 class Transformer(_Encoder, distilbert.Transformer):
     _output = BaseModelOutput
+    _stock = distilbert.Transformer, unpatched(distilbert.Transformer.forward)
 
 
 _PLAIN_LAYERS = forwards(BertLayer, RobertaLayer, TransformerBlock, ViTLayer)
