@@ -40,6 +40,8 @@ class HuggingFaceCache(Cache):
         window = _narrowest_window(config)
         if model.config.is_encoder_decoder:
             raise ValueError("HuggingFaceCache serves decoder-only models")
+        if getattr(config, "attn_logit_softcapping", None) is not None:
+            raise ValueError("HuggingFaceCache cannot serve attention with softcap")
         if not model._supports_sdpa:  # whose masks the model is about to get
             raise ValueError(f'HuggingFaceCache needs "sdpa", which {type(model).__name__} lacks')
         model.set_attn_implementation(_IMPLEMENTATION)
