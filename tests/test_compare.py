@@ -418,7 +418,8 @@ def test_an_inputs_gradient_is_compared(device, plant):
     model = Model(device).requires_grad_(False)
     assert compared(model, tokens(device)).gradient_difference is None
     plant(lambda y: 1.1 * y - 0.1 * y.detach())
-    assert "2.1e-01 args[0]" in text(compared(model, tokens(device, requires_grad=True)))
+    result = compared(model, tokens(device, requires_grad=True))
+    assert "gradients 2.1e-01 args[0] gradients as one 2.1e-01" in text(result)
 
 
 @pytest.mark.parametrize("failing_call", range(1, 10))
@@ -441,7 +442,7 @@ def test_an_exception_leaves_no_trace(device, failing_call):
 def test_nothing_to_convert(device):
     result = compared(nn.Linear(64, 8, device=device), tokens(device))
     assert_close(result)
-    assert "Nothing in this call could be converted" in text(result)
+    assert "Nothing that this model ran could be converted" in text(result)
 
 
 def test_scripted_and_compiled_models(device):

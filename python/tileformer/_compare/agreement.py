@@ -14,6 +14,8 @@ from .snapshot import Generators, Values
 from .step import Step
 from .tensors import on_host
 
+_UNCONVERTED = "Nothing that this model ran could be converted."
+
 
 class Agreement:
     """Every run starts from the same values and the same generators, and has dropout off."""
@@ -40,7 +42,8 @@ class Agreement:
             raise ValueError("the model returned no tensor, so there is nothing to compare")
         with self._on(sides.ours), recorded_choices() as choices:
             ours = self._forward()
-            self.notes[:0] = _path_notes(report(self._step.model, choices), bool(choices))
+            rows = report(self._step.model, choices)
+        self.notes[:0] = _path_notes(rows) if choices else self._unconverted_notes()
         self._find_real_tokens(ours, stock)
         worst = differences.of_outputs(ours, stock, self._step.real_tokens)
         if worst.name not in ours.keys() & stock.keys():
@@ -49,6 +52,11 @@ class Agreement:
             self.notes.append(f"The sides' shapes of {worst.name} differ.")
         self._note_non_finite("outputs", worst, ours, stock)
         return worst
+
+    def _unconverted_notes(self) -> list[str]:
+        if not self._step.gpus:
+            return [f"{_UNCONVERTED} Both sides ran on stock operators, and not on a GPU."]
+        return [f"{_UNCONVERTED} The sides differ only where it calls tileformer itself."]
 
     def _stock_outputs(self) -> dict[str, Tensor]:
         """Also finds out what it takes to stop the model drawing random numbers."""
@@ -138,9 +146,7 @@ class Agreement:
             return {name: on_host(leaf.grad) for name, leaf in leaves if leaf.grad is not None}
 
 
-def _path_notes(rows: Report, any_converted: bool) -> list[str]:
-    if not any_converted:
-        return ["Nothing in this call could be converted, so both sides ran the same modules."]
+def _path_notes(rows: Report) -> list[str]:
     if all(row.path == "stock" for row in rows):
         return [f"Both sides ran on stock operators, because {rows[0].reason}."]
     counts = Counter(

@@ -14,6 +14,7 @@ _MASKED = 1e4
 class Worst(NamedTuple):
     difference: float
     name: str
+    together: float | None = None  # of all the tensors, taken as one
 
 
 def of_outputs(
@@ -48,12 +49,16 @@ def of_gradients(ours: Mapping[str, Tensor], stock: Mapping[str, Tensor]) -> Wor
     have a true gradient of zero, and hold rounding error alone.
     """
     errors, scales = {}, dict[str, float]()
+    error_norm = norm = 0.0
     for name in {**stock, **ours}:
         own, theirs = (_widened(side.get(name, torch.zeros(()))) for side in (ours, stock))
-        errors[name] = _root_mean_square(own - theirs)
-        scales[_owner(name)] = max(scales.get(_owner(name), 0.0), _root_mean_square(theirs))
+        error, size = _norm(own - theirs), _norm(theirs)
+        root = max(own.numel(), theirs.numel()) ** 0.5
+        errors[name] = error / root
+        scales[_owner(name)] = max(scales.get(_owner(name), 0.0), size / root)
+        error_norm, norm = math.hypot(error_norm, error), math.hypot(norm, size)
     differences = {name: _ratio(error, scales[_owner(name)]) for name, error in errors.items()}
-    return _worst(differences) if differences else None
+    return _worst(differences)._replace(together=_ratio(error_norm, norm)) if errors else None
 
 
 def _owner(name: str) -> str:
@@ -65,9 +70,9 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.itemsize < 4 else tensor
 
 
-def _root_mean_square(tensor: Tensor) -> float:
+def _norm(tensor: Tensor) -> float:
     exact = torch.promote_types(tensor.dtype, torch.float64)
-    return float(torch.linalg.vector_norm(tensor, dtype=exact)) / max(tensor.numel(), 1) ** 0.5
+    return float(torch.linalg.vector_norm(tensor, dtype=exact))
 
 
 def _ratio(error: float, scale: float) -> float:

@@ -35,6 +35,8 @@ class Comparison:
             if worst is not None:
                 where = worst.name if worst.difference else ""
                 differences.append((kind, f"{worst.difference:.1e}", where))
+                if worst.together is not None:
+                    differences.append((f"{kind} as one", f"{worst.together:.1e}", ""))
         notes = (textwrap.fill(note, 100, subsequent_indent="  ") for note in self._notes)
         return "\n\n".join([table(costs), table(differences), "\n".join(notes)])
 
