@@ -1,6 +1,7 @@
 """What an INT4 cache costs a pretrained model in perplexity, by KVCache's options."""
 
 import argparse
+import inspect
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -27,10 +28,12 @@ def predictions(model: Any, window: Tensor, options: dict[str, Any] | None) -> T
     """Log probabilities after the prompt. Every key and value behind them comes from the cache."""
     if options is None:
         return model(window[None], use_cache=False).logits[0, PROMPT:].log_softmax(-1)
-    cache = HuggingFaceCache(model, len(window), **options)
-    model(window[None, :PROMPT], past_key_values=cache, logits_to_keep=1)
+    # Later releases of transformers rename this argument, and **kwargs would swallow a wrong name.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    cache = {name: HuggingFaceCache(model, len(window), **options)}
+    model(window[None, :PROMPT], **cache, logits_to_keep=1)
     chunks = window[None, PROMPT:].split(CHUNK, dim=1)
-    return torch.cat([model(c, past_key_values=cache).logits[0].log_softmax(-1) for c in chunks])
+    return torch.cat([model(c, **cache).logits[0].log_softmax(-1) for c in chunks])
 
 
 def measure(model: Any, windows: Tensor) -> tuple[Tensor, Tensor]:

@@ -89,8 +89,11 @@ void bind_ops(py::module_& module) {
   bind("refuse_double_backward", refuse_double_backward);
   bind("softmax_forward", softmax_forward);
   bind("softmax_backward", softmax_backward);
-  bind("to_heads", to_heads);
-  bind("to_tokens", to_tokens);
+  bind("to_heads",
+       [](const Tensor& by_token, int64_t heads, int64_t parts, const MaybeTensor& bias) {
+         return to_heads(by_token, heads, parts, bias, /*batch_first=*/true);
+       });
+  bind("to_tokens", [](const Tensor& by_head) { return to_tokens(by_head, /*batch_first=*/true); });
   bind("token_sums", token_sums);
   bind("unpack_tokens", unpack_tokens);
 }

@@ -1,5 +1,9 @@
 """Hooks, and replaced or patched children: the layer must call them as stock does."""
 
+import functools
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -145,3 +149,23 @@ def test_is_causal_reaches_a_foreign_attention_module(device):
     expected = layer(x, is_causal=True)
     layer.self_attn.__class__ = type("Foreign", (nn.MultiheadAttention,), {})
     torch.testing.assert_close(layer(x, is_causal=True), expected)
+
+
+@pytest.mark.parametrize("patched", ["TransformerEncoderLayer", "MultiheadAttention", "LayerNorm"])
+def test_convert_keeps_a_patch_of_a_stock_class(monkeypatch, patched):
+    cls = getattr(nn, patched)
+    forward = cls.forward
+    doubled = functools.wraps(forward)(lambda self, x, *a, **k: forward(self, 2 * x, *a, **k))
+    monkeypatch.setattr(cls, "forward", doubled)
+    stock, x = stock_layer("cpu"), torch.randn(2, 5, 64)
+    torch.testing.assert_close(converted(stock)(x), stock(x))
+
+
+def test_a_patch_from_before_the_import_stops_fusion():
+    program = """if True:
+        from torch import nn
+        nn.Linear.forward = lambda self, x: x @ self.weight.T
+        import tileformer
+        print(tileformer._fusion.read_parts(tileformer.TransformerEncoderLayer(8, 2)))"""
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert output.strip() == "linear1 has a patched forward"

@@ -17,6 +17,9 @@ from support.layers import converted, our_layer, padding_mask, run_module, stock
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
 )
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript"
+)
 
 
 class Model(nn.Module):
@@ -110,6 +113,7 @@ def saved_and_loaded(module):
     return loaded
 
 
+@needs_torchscript
 def test_trace(device, lenient):
     stock = Model(device)
     traced = torch.jit.trace(converted(stock), batch_of(3, 9, device))
@@ -119,6 +123,7 @@ def test_trace(device, lenient):
 @pytest.mark.parametrize(
     "options", [{}, {"norm_first": True, "activation": nn.SiLU(), "bias": False}]
 )
+@needs_torchscript
 def test_script_leaves_the_model_converted(device, options):
     stock = Model(device, **options).eval()
     ours = converted(stock)
@@ -130,6 +135,7 @@ def test_script_leaves_the_model_converted(device, options):
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
+@needs_torchscript
 def test_a_scripted_layer_keeps_is_causal_and_skip_padding(batch_first):
     layer = tileformer.convert(our_layer("cpu", batch_first=batch_first), skip_padding=True)
     scripted, (x, _, padding) = torch.jit.script(layer), batch_of(3, 9, "cpu")
@@ -142,6 +148,7 @@ def test_a_scripted_layer_keeps_is_causal_and_skip_padding(batch_first):
 
 
 @pytest.mark.parametrize("gradients", [False, True])
+@needs_torchscript
 def test_a_scripted_stack_treats_padded_positions_as_the_eager_one_does(gradients):
     stack, (x, _, padding) = (
         tileformer.TransformerEncoder(our_layer("cpu"), 2),
@@ -153,6 +160,7 @@ def test_a_scripted_stack_treats_padded_positions_as_the_eager_one_does(gradient
     assert output[padding].any() == gradients
 
 
+@needs_torchscript
 def test_scripted_attention():
     attention = tileformer.MultiheadAttention(16, 2, kdim=8, vdim=4, add_bias_kv=True)
     inputs = torch.randn(5, 3, 16), torch.randn(7, 3, 8), torch.randn(7, 3, 4)

@@ -1,6 +1,7 @@
 """Hugging Face's `generate` on a `HuggingFaceCache`, with small random models."""
 
 import copy
+import inspect
 import subprocess
 import sys
 
@@ -24,6 +25,8 @@ SIZES = {
     "eos_token_id": None,
 }
 EXACT = {"bits": 16, "dtype": torch.float16}
+ARGUMENTS = inspect.signature(transformers.LlamaForCausalLM.forward).parameters
+CACHE = "cache" if "cache" in ARGUMENTS else "past_key_values"  # renamed within transformers 5
 
 
 def build(device, family="Llama", **changes):
@@ -39,8 +42,8 @@ def prompts(device, padding=(0, 7, 22)):
 
 
 def generate(model, inputs, cache=None, **options):
-    options = {"max_new_tokens": 6, "output_logits": True, **options}
-    return model.generate(**inputs, past_key_values=cache, return_dict_in_generate=True, **options)
+    options = {"max_new_tokens": 6, "output_logits": True, CACHE: cache, **options}
+    return model.generate(**inputs, return_dict_in_generate=True, **options)
 
 
 def assert_same_generation(ours, stock):
@@ -116,7 +119,7 @@ def test_what_it_cannot_serve_is_refused(family, changes, capacity, cause):
 def test_a_mask_of_the_users_own_is_refused():
     model, mask = build("cpu"), torch.ones(1, 1, 5, 5, dtype=torch.bool)
     with pytest.raises(ValueError, match="no mask but causality"):
-        model(torch.ones(1, 5).long(), mask, past_key_values=HuggingFaceCache(model, 9))
+        model(torch.ones(1, 5).long(), mask, **{CACHE: HuggingFaceCache(model, 9)})
 
 
 def test_a_model_that_bypasses_the_cache_is_caught():

@@ -77,8 +77,8 @@ CASES = {
     "linear_forward": lambda: (leaf(3, 5, 24), leaf(7, 24), leaf(7)),
     "batched_product": lambda: (leaf(2, 3, 8, 5), True, leaf(2, 3, 7, 8), True, 0.5),
     "softmax_forward": lambda: (leaf(3, 5, 24),),
-    "to_heads": lambda: (leaf(3, 5, 24), 2, 3, leaf(24), True),
-    "to_tokens": lambda: (leaf(3, 2, 4, 5, 8), True),
+    "to_heads": lambda: (leaf(3, 5, 24), 2, 3, leaf(24)),
+    "to_tokens": lambda: (leaf(3, 2, 4, 5, 8),),
     "token_sums": lambda: (leaf(3, 5, 24).detach(),),
 }
 

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from . import _kv_format
-from ._autograd.support import needs_gradient
 from ._decode import check_device, softmax_scale
 from ._kv_format import HALF_DTYPES, HEAD_SIZES
 from ._layer_cache import CacheFormat, LayerCache, is_capturing
-from ._paths import autocast_dtype
+from ._paths import autocast_dtype, needs_gradient
 
 _FORMAT_VERSION = 1
 

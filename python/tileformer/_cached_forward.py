@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from . import functional
 from ._attention import MultiheadAttention, token_shape
 from ._cache import KVCache
-from ._fusion import difference, forwards
+from ._fusion import difference
+from ._patches import forwards
 from ._paths import choose
 
 _PLAIN_ATTENTION = forwards(MultiheadAttention, nn.MultiheadAttention)

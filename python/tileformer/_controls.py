@@ -17,6 +17,7 @@ ATTENTION_KINDS = ("auto", "hopper", "portable", "materialised")
 class _Settings:
     strict: bool = False
     attention: str = "auto"
+    stock_only: bool = False
     observer: Callable[..., None] | None = None  # is told each module's choice
 
 

@@ -11,6 +11,7 @@ from ._attention import MultiheadAttention
 from ._encoder import TransformerEncoder
 from ._layer import TransformerEncoderLayer
 from ._norm import LayerNorm
+from ._patches import unpatched
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -27,12 +28,12 @@ def convert(model: _Model, *, skip_padding: bool = False, save_memory: bool = Fa
     """Turns the `torch.nn` modules in `model` into tileformer's, in place, and returns `model`.
 
     Only the class changes, so parameters, hooks and `state_dict` keys stay. A subclass keeps its
-    class, and has its children converted. The keywords turn those options on in every layer; none
-    is turned off.
+    class, and has its children converted, as does a class whose `forward` is patched. The keywords
+    turn those options on in every layer; none is turned off.
     """
     check_model(model)
     for module in model.modules():
-        if type(module) in REPLACEMENTS:
+        if type(module) in REPLACEMENTS and unpatched(type(module).forward):
             module.__class__ = REPLACEMENTS[type(module)]
     layers: list[Any] = [m for m in model.modules() if isinstance(m, TransformerEncoderLayer)]
     if conversion := _huggingface_conversion(model):

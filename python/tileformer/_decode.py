@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from . import _C, _kv_format
-from ._autograd.support import needs_gradient
 from ._kv_format import FORMATS, HALF_DTYPES, HEAD_SIZES, RowFormat, format_of
 from ._operators import decode as operators
-from ._paths import choose
+from ._paths import choose, needs_gradient
 
 _MOST_NEW_TOKENS = 8
 

@@ -8,9 +8,10 @@ from . import _masks
 from ._cache import KVCache
 from ._cached_forward import run_stack
 from ._fused import FusedLayer
-from ._fusion import difference, forwards, read_parts
+from ._fusion import difference, read_parts
 from ._layer import TransformerEncoderLayer
 from ._padding import can_pack, run_packed
+from ._patches import forwards
 from ._paths import autocast_dtype
 from ._tracing import can_leave_graph, outside_graph, record_call, scripted_as
 

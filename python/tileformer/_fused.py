@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from . import _C
-from ._autograd.support import masks_to_save, needs_gradient
+from ._autograd.support import masks_to_save
 from ._fusion import Parts
 from ._masks import Masks
 from ._nested import Sequences
 from ._operators.layer import LOWERING, encoder_layer
-from ._paths import autocast_dtype
+from ._paths import autocast_dtype, needs_gradient
 
 
 class FusedLayer(NamedTuple):

@@ -10,13 +10,8 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from ._attention import MultiheadAttention
 from ._norm import LayerNorm
+from ._patches import forwards, unpatched
 from ._paths import unusual_tensor
-
-
-def forwards(*classes: type[nn.Module]) -> dict[type, Any]:
-    """Each class with its `forward` as of now, so that a later patch of the class shows."""
-    return {cls: cls.forward for cls in classes}
-
 
 LINEARS = forwards(nn.Linear, NonDynamicallyQuantizableLinear)
 NORMS = forwards(LayerNorm, nn.LayerNorm)
@@ -31,7 +26,10 @@ _CHILDREN = {
     "dropout1": DROPOUTS,
     "dropout2": DROPOUTS,
 }
-_BLOCKS = {name: getattr(nn.TransformerEncoderLayer, name) for name in ("_sa_block", "_ff_block")}
+_BLOCKS = {
+    name: unpatched(getattr(nn.TransformerEncoderLayer, name))
+    for name in ("_sa_block", "_ff_block")
+}
 _ACTIVATION_MODULES = forwards(nn.ReLU, nn.GELU, nn.SiLU)
 _ACTIVATION_FUNCTIONS: tuple[tuple[Any, str], ...] = (
     (F.gelu, "gelu"),

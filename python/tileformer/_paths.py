@@ -67,6 +67,14 @@ def autocast_dtype(device_type: str = "cuda") -> torch.dtype | None:
     return None
 
 
+def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
 def unusual_tensor(tensors: Iterable[Tensor | None]) -> str | None:
     for tensor in tensors:
         if tensor is None:
@@ -124,6 +132,8 @@ def _why_not_tiled(dtype: torch.dtype, call: AttentionCall) -> str | None:
 
 def _obstacle(input: Tensor, others: Iterable[Tensor | None]) -> tuple[str, bool] | None:
     """Why the kernels cannot run, and whether that would surprise a user with a GPU."""
+    if settings.stock_only:
+        return "compare is running the stock side", False
     if torch.compiler.is_compiling():
         if is_exporting_onnx():
             return "the call is being exported to ONNX", False

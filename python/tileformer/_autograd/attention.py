@@ -9,7 +9,8 @@ from .. import _C
 from .._masks import Masks
 from .._operators import attention as operators
 from .._operators import library
-from .support import masks_to_save, needs_gradient
+from .._paths import needs_gradient
+from .support import masks_to_save
 
 
 class _Attention(torch.autograd.Function):

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .. import _C
 from .._operators import kernels as operators
-from .._paths import autocast_dtype
-from .support import cast_for_autocast, needs_gradient, wanted_dtypes
+from .._paths import autocast_dtype, needs_gradient
+from .support import cast_for_autocast, wanted_dtypes
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], cast_input: Tensor, cast_weight: Tensor) -> None:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .. import _C
 from .._operators import kernels as operators
-from .._paths import autocast_dtype
-from .support import needs_gradient, wanted_dtypes
+from .._paths import autocast_dtype, needs_gradient
+from .support import wanted_dtypes
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:

@@ -1,6 +1,5 @@
 """What the autograd functions share."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,14 +7,6 @@ from torch import Tensor
 
 from .._masks import Masks
 from .._paths import KERNEL_DTYPES, autocast_dtype
-
-
-def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return True
-    return False
 
 
 def wanted_dtypes(ctx: Any, *tensors: Tensor | None) -> list[torch.dtype | None]:

@@ -11,21 +11,20 @@ from .._operators import kernels as operators
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
-    ctx.shape, ctx.batch_first = inputs[0].shape, inputs[-1]
+    ctx.shape = inputs[0].shape
 
 
 class _ToHeads(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        _save(ctx, inputs)
         return _C.to_heads(*inputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor, kernels: Any = _C) -> tuple[Tensor | None, ...]:
         _C.refuse_double_backward()
-        grad_x = kernels.to_tokens(grads[0], ctx.batch_first)
+        grad_x = kernels.to_tokens(grads[0])
         grad_bias = kernels.token_sums(grad_x) if ctx.needs_input_grad[3] else None
-        return grad_x, None, None, grad_bias, None
+        return grad_x, None, None, grad_bias
 
 
 class _ToTokens(torch.autograd.Function):
@@ -35,17 +34,15 @@ class _ToTokens(torch.autograd.Function):
         return _C.to_tokens(*inputs)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor, kernels: Any = _C) -> tuple[Tensor, None]:
+    def backward(ctx: Any, *grads: Tensor, kernels: Any = _C) -> Tensor:
         _C.refuse_double_backward()
         count, _, heads, _, _ = ctx.shape
         if count * heads == 0:
-            return grads[0].new_empty(ctx.shape), None
-        return kernels.to_heads(grads[0], int(heads), int(count), None, ctx.batch_first), None
+            return grads[0].new_empty(ctx.shape)
+        return kernels.to_heads(grads[0], int(heads), int(count), None)
 
 
-torch.library.register_autograd(
-    operators.to_heads, partial(_ToHeads.backward, kernels=operators), setup_context=_save
-)
+torch.library.register_autograd(operators.to_heads, partial(_ToHeads.backward, kernels=operators))
 torch.library.register_autograd(
     operators.to_tokens, partial(_ToTokens.backward, kernels=operators), setup_context=_save
 )
@@ -53,8 +50,8 @@ torch.library.register_autograd(
 
 def to_heads(x: Tensor, heads: int, count: int, bias: Tensor | None) -> Tensor:
     apply = operators.to_heads if torch.compiler.is_compiling() else _ToHeads.apply
-    return apply(x, heads, count, bias, True)
+    return apply(x, heads, count, bias)
 
 
 def to_tokens(x: Tensor) -> Tensor:
-    return (operators.to_tokens if torch.compiler.is_compiling() else _ToTokens.apply)(x, True)
+    return (operators.to_tokens if torch.compiler.is_compiling() else _ToTokens.apply)(x)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _paths
 from .._controls import changed
 from .._convert import REPLACEMENTS, convert, revert
 from .snapshot import attributes_restored, tensors_aliased
@@ -48,7 +47,7 @@ def stock(model: nn.Module) -> Iterator[None]:
 @contextlib.contextmanager
 def no_kernels() -> Iterator[None]:
     """Whatever still calls tileformer, such as `functional`, gets PyTorch's operators."""
-    with changed("strict", False), _replaced(_paths, "_obstacle", lambda *_: ("compare", False)):
+    with changed("strict", False), changed("stock_only", True):
         yield
 
 

@@ -1,7 +1,7 @@
 """Where each family of models keeps the parts of an encoder layer, and reading them for a call."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from .. import _fusion
 from .._fusion import Heads, Parts, difference
+from .._patches import forwards, unpatched
 from .._paths import unusual_tensor
 from .arguments import UNSERVED, is_requested
 from .attention import NAME
@@ -25,24 +26,7 @@ _ACTIVATIONS = {
 # The fused op follows these arguments, or an encoder layer has no use for them.
 _SERVED = {"attention_mask", "is_causal", "encoder_hidden_states", "encoder_attention_mask"}
 _CACHES = ("cache", "past_key_values")  # a release that names one may still take the other
-
-
-def unpatched(method: Callable[..., Any]) -> Callable[..., Any] | None:
-    """None if it, or anything that it wraps, is from outside transformers.
-
-    This file is imported by the first `convert`, which may come after a class was patched.
-    """
-    function: Any = method
-    while getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers."):
-        function = getattr(function, "__wrapped__", None)
-    return method if function is None else None
-
-
-def _forwards(*classes: type[nn.Module]) -> dict[type, Any]:
-    return {cls: unpatched(cls.forward) for cls in classes}
-
-
-_ACTIVATION_MODULES = _forwards(*_ACTIVATIONS)
+_ACTIVATION_MODULES = forwards(*_ACTIVATIONS)
 
 
 class Anatomy:
@@ -63,7 +47,7 @@ class Anatomy:
         self.dropouts, self.norm_first = dropouts, norm_first
         self.activation = activation.rsplit(".", 1)
         plain = {
-            **{path: _forwards(cls) for path, cls in containers.items()},
+            **{path: forwards(cls) for path, cls in containers.items()},
             **dict.fromkeys(linears, _fusion.LINEARS),
             **dict.fromkeys(norms, _fusion.NORMS),
             **dict.fromkeys(filter(None, dropouts), _fusion.DROPOUTS),

@@ -12,8 +12,8 @@ from transformers.models.distilbert import modeling_distilbert as distilbert
 from transformers.models.roberta import modeling_roberta as roberta
 from transformers.models.vit import modeling_vit as vit
 
-from .._fusion import forwards
-from .anatomy import Anatomy, unpatched
+from .._patches import forwards, unpatched
+from .anatomy import Anatomy
 from .layer import Layer, run_together
 
 

@@ -56,14 +56,14 @@ def _fake_product(a: Tensor, transpose_a: bool, b: Tensor, transpose_b: bool, _:
     return a.new_empty(*a.shape[:-2], rows, columns)
 
 
-def _fake_to_heads(x: Tensor, heads: int, parts: int, bias: _Maybe, batch_first: bool) -> Tensor:
-    batch, length = x.shape[:2] if batch_first else (x.size(1), x.size(0))
-    return x.new_empty(parts, batch, heads, length, x.size(2) // (parts * heads))
+def _fake_to_heads(x: Tensor, heads: int, parts: int, bias: _Maybe) -> Tensor:
+    batch, length, width = x.shape
+    return x.new_empty(parts, batch, heads, length, width // (parts * heads))
 
 
-def _fake_to_tokens(x: Tensor, batch_first: bool) -> Tensor:
+def _fake_to_tokens(x: Tensor) -> Tensor:
     parts, batch, heads, length, size = x.shape
-    return x.new_empty(*((batch, length) if batch_first else (length, batch)), parts * heads * size)
+    return x.new_empty(batch, length, parts * heads * size)
 
 
 layer_norm_forward = define(
@@ -109,13 +109,11 @@ softmax_backward = define(
 )
 to_heads = define(
     "to_heads",
-    "(Tensor by_token, int heads, int parts, Tensor? bias, bool batch_first) -> Tensor",
+    "(Tensor by_token, int heads, int parts, Tensor? bias) -> Tensor",
     _C.to_heads,
     _fake_to_heads,
 )
-to_tokens = define(
-    "to_tokens", "(Tensor by_head, bool batch_first) -> Tensor", _C.to_tokens, _fake_to_tokens
-)
+to_tokens = define("to_tokens", "(Tensor by_head) -> Tensor", _C.to_tokens, _fake_to_tokens)
 token_sums = define(
     "token_sums", "(Tensor by_token) -> Tensor", _C.token_sums, lambda x: x.new_empty(x.size(-1))
 )

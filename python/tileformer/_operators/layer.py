@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._autograd.support import needs_gradient
+from .._paths import needs_gradient
 from .layer_plan import Plan, Saved, allocate, for_training
 from .library import define, draw_seed, mask_gradient
 
