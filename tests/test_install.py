@@ -3,6 +3,7 @@
 No kernel is compiled here. pip needs its index, for the build's requirements.
 """
 
+import ast
 import importlib.metadata
 import json
 import os
@@ -19,7 +20,7 @@ import torch
 import tileformer
 from support.layers import our_layer
 from support.programs import fake_toolkit
-from tileformer import _build, _self_check
+from tileformer import _C, _build, _self_check
 from tileformer.__main__ import main
 
 ROOT = Path(__file__).parents[1]
@@ -135,6 +136,13 @@ def test_the_rebuild_command_names_the_source(monkeypatch, origin, source):
     monkeypatch.setattr(importlib.metadata, "distributions", lambda name: [installed])
     words = shlex.split(_build.rebuild_advice().split(": ", 1)[1])
     assert words[words.index("--no-cache-dir") + 1 :] == source
+
+
+def test_the_stub_declares_what_the_extension_binds():
+    stub = ast.parse(Path(_build.__file__).with_name("_C.pyi").read_bytes()).body
+    declared = {node.target.id for node in stub if isinstance(node, ast.AnnAssign)}
+    declared |= {node.name for node in stub if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    assert declared == {name for name in vars(_C) if not name.startswith("_")}
 
 
 @pytest.fixture

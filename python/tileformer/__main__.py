@@ -5,11 +5,14 @@ import importlib.metadata
 import platform
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
 from . import _build
 from ._self_check import self_check
+
+_DRIVER = Path("/proc/driver/nvidia/version")
 
 
 def _facts() -> Iterator[tuple[str, str]]:
@@ -26,6 +29,8 @@ def _facts() -> Iterator[tuple[str, str]]:
         gpu = torch.cuda.get_device_properties(index)
         capability = f"compute capability {gpu.major}.{gpu.minor}"
         yield f"GPU {index}", f"{gpu.name}, {capability}, {gpu.total_memory / 2**30:.0f} GiB"
+    if _DRIVER.exists():
+        yield "driver", " ".join(_DRIVER.read_text().partition("\n")[0].split())
     if not torch.cuda.is_available():
         yield "GPU", "none found, so every call uses stock PyTorch"
 
