@@ -25,13 +25,13 @@ settings = _Settings()
 
 
 @contextlib.contextmanager
-def changed(name: str, value: Any) -> Iterator[None]:
-    previous = getattr(settings, name)
-    setattr(settings, name, value)
+def changed(name: str, value: Any, owner: object = settings) -> Iterator[None]:
+    previous = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(settings, name, previous)
+        setattr(owner, name, previous)
 
 
 def strict() -> AbstractContextManager[None]:

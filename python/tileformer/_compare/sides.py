@@ -33,7 +33,7 @@ def stock(model: nn.Module) -> Iterator[None]:
             if type(module) is not cls:
                 module.__class__ = cls
         for theirs, own in REPLACEMENTS.items():  # for subclasses, which `revert` leaves
-            stack.enter_context(_replaced(own, "forward", theirs.forward))
+            stack.enter_context(changed("forward", theirs.forward, own))
         stack.enter_context(no_kernels())
         try:
             yield
@@ -49,16 +49,6 @@ def no_kernels() -> Iterator[None]:
     """Whatever still calls tileformer, such as `functional`, gets PyTorch's operators."""
     with changed("strict", False), changed("stock_only", True):
         yield
-
-
-@contextlib.contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
 
 
 @contextlib.contextmanager
