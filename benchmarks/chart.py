@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 _BARS = {
     "tileformer": ("tileformer", "#0b63c5"),
     "compile": ("torch.compile", "#e69f00"),
-    "expert": ("rewritten by hand, compiled, in a CUDA graph", "#9aa0a6"),
+    "expert": ("expert: rewritten, compiled, in a CUDA graph", "#9aa0a6"),
 }
 _THICKNESS = 0.27
 

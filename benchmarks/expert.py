@@ -1,4 +1,4 @@
-"""The strongest peer: the layer's maths rewritten by hand, for torch.compile to work on."""
+"""The strongest peer: the layer's maths rewritten for speed, for torch.compile to work on."""
 
 from typing import Any
 
