@@ -22,6 +22,6 @@ if torch := u.find_spec("torch"): print(pathlib.Path(torch.origin).parents[1])' 
   pip show --quiet torch 2>/dev/null || pip install --quiet 'torch==2.11.*'
   pip install --quiet torch 'setuptools>=77' ninja numpy psutil # torch limits setuptools' version
   pip install --quiet --no-deps 'nvidia-cutlass==4.2.*' # only its headers are used
-  echo "Compiling the kernels; the first time takes about twelve minutes on two cores" >&2
+  echo "Compiling the kernels; the first time takes about fifteen minutes on two cores" >&2
   pip install --quiet --no-build-isolation "$ROOT[$1]"
 }
