@@ -450,8 +450,8 @@ def test_scripted_and_compiled_models(device):
         raise AssertionError("it was compiled")
 
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # TorchScript is deprecated
-        head = torch.jit.script(nn.Linear(64, 8))
+        warnings.simplefilter("ignore")  # TorchScript is deprecated, and gone from later releases
+        head = getattr(torch.jit, "script", lambda module: module)(nn.Linear(64, 8))
     model = Model(device, lambda m, x: m.head(m.stack(x)), head=head)
     weight = model.head.weight
     result = tileformer.compare(torch.compile(model, backend=refuse), tokens(device))
