@@ -1,4 +1,5 @@
 // The Python bindings. `_C.pyi` repeats them with types.
+#include <pybind11/functional.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "kernels/attention/hopper/hopper.h"
@@ -27,6 +28,10 @@ struct NameCaster {
     value = tileformer::named<Enum>(name.cast<std::string_view>());
     return true;
   }
+
+  static handle cast(Enum value, return_value_policy /*policy*/, handle /*parent*/) {
+    return str(names_of(value).at(static_cast<size_t>(value))).release();
+  }
 };
 
 template <>
@@ -49,14 +54,25 @@ void bind_options(py::module_& module) {
       .def(py::init<AttentionKind, double, double, bool, bool>());
   py::class_<layer::Options>(module, "LayerOptions")
       .def(py::init<int64_t, int64_t, bool, bool, bool, bool, Activation, AttentionKind,
-                    std::array<double, 2>, std::array<double, 4>, std::optional<ScalarType>>());
+                    std::array<double, 2>, std::array<double, 4>, std::optional<ScalarType>>())
+      .def_readonly("heads", &layer::Options::heads)
+      .def_readonly("longest", &layer::Options::longest)
+      .def_readonly("batch_first", &layer::Options::batch_first)
+      .def_readonly("norm_first", &layer::Options::norm_first)
+      .def_readonly("causal", &layer::Options::causal)
+      .def_readonly("activation", &layer::Options::activation)
+      .def_readonly("eps", &layer::Options::eps)
+      .def_readonly("dropout", &layer::Options::dropout)
+      .def_readonly("autocast_dtype", &layer::Options::autocast_dtype);
   py::class_<CacheLayer>(module, "CacheLayer")
       .def(py::init<Tensor, Tensor, Tensor, Tensor, MaybeTensor, int, bool>());
   py::class_<PackingPlan>(module, "PackingPlan")
       .def_readonly("ranks", &PackingPlan::ranks)
+      .def_readonly("first_rows", &PackingPlan::first_rows)
       .def_readonly("order", &PackingPlan::order)
       .def_readonly("starts", &PackingPlan::starts)
       .def_readonly("tokens", &PackingPlan::tokens)
+      .def_readonly("shortest", &PackingPlan::shortest)
       .def_readonly("longest", &PackingPlan::longest)
       .def_readonly("biased", &PackingPlan::biased)
       .def_readonly("moved", &PackingPlan::moved);
@@ -70,6 +86,7 @@ void bind_ops(py::module_& module) {
   bind("activation_forward", activation_forward);
   bind("activation_backward", activation_backward);
   bind("append_kv", append_kv);
+  bind("as_input", as_input);
   bind("attention_forward", attention_forward);
   bind("attention_backward", attention_backward);
   bind("batched_product", batched_product);
@@ -77,6 +94,7 @@ void bind_ops(py::module_& module) {
   bind("dequantize_kv", dequantize_kv);
   bind("draw_seed", draw_seed);
   bind("encoder_layer", layer::apply);
+  bind("fill_allocations", fill_allocations);
   bind("layer_norm_forward", layer_norm_forward);
   bind("layer_norm_backward", layer_norm_backward);
   bind("linear_forward", linear_forward);
@@ -86,7 +104,7 @@ void bind_ops(py::module_& module) {
   bind("pack_tokens", pack_tokens);
   bind("plan_packing", plan_packing);
   bind("quantize_kv", quantize_kv);
-  bind("refuse_double_backward", refuse_double_backward);
+  bind("set_reference_backward", layer::set_reference_backward);
   bind("softmax_forward", softmax_forward);
   bind("softmax_backward", softmax_backward);
   bind("to_heads",

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tileformer
-from tileformer import _paths
+from tileformer import _C, _paths
 
 
 def pytest_collection_modifyitems(items):
@@ -21,25 +21,30 @@ def device(request):
     return request.param
 
 
-@contextlib.contextmanager
-def nan_filled_allocations():
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
 @pytest.fixture(autouse=True)
 def _test_conditions(request):
     """A GPU test cannot fall back, and sees NaN wherever a kernel fails to write."""
     torch.manual_seed(0)
     _paths._warned.clear()
     with contextlib.ExitStack() as stack:
+        stack.callback(torch.use_deterministic_algorithms, False)
         if request.node.get_closest_marker("gpu"):
             stack.enter_context(tileformer.strict())
-            stack.enter_context(nan_filled_allocations())
+            _C.fill_allocations(True)
+            stack.callback(_C.fill_allocations, False)
         yield
+
+
+@pytest.fixture
+def deterministic():
+    """For comparing bits: by default, the blocks that share a long head add up in any order."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+@pytest.fixture(params=["repeatable", "unordered"])
+def either_order(request):
+    """The backward's two ways to share a long head among blocks."""
+    torch.use_deterministic_algorithms(request.param == "repeatable", warn_only=True)
 
 
 @pytest.fixture

@@ -218,17 +218,9 @@ def check_dropout(tensors, causal=False):
     )
 
 
-@pytest.fixture
-def unrepeatable():
-    """Lets a backward split a head among blocks. Leaves NaN in the free memory."""
-    torch.use_deterministic_algorithms(False)
-    poison = [torch.full((2**size,), torch.nan, device="cuda") for size in range(8, 25)]
-    del poison
-
-
 @each_kind
 @pytest.mark.parametrize("size", [16, 64, 80, 128])
-def test_few_long_heads(pinned, size, unrepeatable):
+def test_few_long_heads(pinned, size, either_order):
     tensors = heads(pinned.dtype, 1100, 1100, size, count=6, key_count=3)
     check(tensors, enable_gqa=True)
     check(tensors, enable_gqa=True, is_causal=True)
@@ -266,7 +258,7 @@ def test_a_wrong_backward_mask_is_caught(pinned, monkeypatch):
 
 
 @each_kind
-def test_strides_change_nothing_and_runs_repeat(pinned):
+def test_strides_change_nothing_and_runs_repeat(pinned, deterministic):
     clean = heads(pinned.dtype, 600, 600, 64)
     expected = run_function(ours, clean)
     by_token = {name: t.transpose(1, 2).contiguous().transpose(1, 2) for name, t in clean.items()}

@@ -11,7 +11,7 @@ import tileformer
 from support.accuracy import assert_identical
 from support.layers import each_route, our_layer, padding_mask, run_module
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("deterministic")]
 each_autocast = pytest.mark.parametrize("autocast", [None, torch.bfloat16], ids=["fp32", "amp"])
 
 

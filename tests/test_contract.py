@@ -157,7 +157,6 @@ def test_large_finite_values_are_numbers(x, dtype):
 def test_valid_input_never_warns(x):
     stack = converted(nn.TransformerEncoder(stock_layer(x.device), 2))
     mask, padding = torch.randn(20, 20, device=x.device), torch.zeros(3, 20, device=x.device)
-    torch.use_deterministic_algorithms(False)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         stack(x, mask, padding).sum().backward()
@@ -276,10 +275,10 @@ def test_a_stack_given_a_mask_does_not_sync():
     try:
         stack(x, mask, padding).sum().backward()
         with torch.no_grad():
-            output = stack.eval()(x, None, padding)
+            output = stack.eval()(x, mask, padding)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert not output[padding].any()
+    assert output[padding].all()
 
 
 @gpu

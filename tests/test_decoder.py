@@ -53,6 +53,7 @@ def test_a_decoder_layers_attention_and_norms_are_on_the_kernels():
     target, memory = (torch.randn(length, 3, 64, device="cuda") for length in (7, 20))
     report = tileformer.explain(layer, target, memory, causal(7, "cuda"), tgt_is_causal=True)
     assert {row.name: (row.path, row.attention) for row in report} == {
+        "": ("composed", ""),
         **dict.fromkeys(["self_attn", "multihead_attn"], ("kernels", "portable")),
         **dict.fromkeys(["norm1", "norm2", "norm3"], ("kernels", "")),
     }

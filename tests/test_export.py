@@ -68,6 +68,20 @@ def test_export_with_changing_shapes(device, strict):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("hooked", [False, True])
+@torch.no_grad()
+def test_a_decomposed_program_can_be_saved(hooked):
+    ours, inputs = tileformer.convert(Model("cuda")), batch_of(3, 9, "cuda")
+    if hooked:
+        ours.encoder.layers[0].linear1.register_forward_hook(lambda *_: None)
+    program = torch.export.export(ours, inputs).run_decompositions()
+    assert has_our_operators(program)
+    torch.export.save(program, file := io.BytesIO())
+    file.seek(0)
+    torch.testing.assert_close(torch.export.load(file).module()(*inputs), ours(*inputs))
+
+
+@pytest.mark.gpu
 def test_export_under_math_attention_has_standard_operators(lenient):
     stock, inputs = Model("cuda"), batch_of(3, 9, "cuda")
     with sdpa_kernel(SDPBackend.MATH):

@@ -27,15 +27,6 @@ each_size = pytest.mark.parametrize("size", [8, 16, 32, 64, 128])
 each_length = pytest.mark.parametrize("length", [50, 700])
 
 
-@pytest.fixture(params=["repeatable", "unordered"])
-def either_order(request):
-    """The backward's two ways to share a long head among blocks."""
-    if request.param == "unordered":
-        torch.use_deterministic_algorithms(False)
-        poison = [torch.full((2**size,), torch.nan, device="cuda") for size in range(8, 25)]
-        del poison
-
-
 def draw(queries, keys, size, sample=torch.randn, batch=2, heads=3):
     lengths = (queries, keys, keys, queries)
     return {
@@ -220,7 +211,7 @@ def test_inf_and_nan_show_where_stocks_do(name, special, length, size, either_or
 
 
 @each_length
-def test_unaligned_rows_change_nothing(length):
+def test_unaligned_rows_change_nothing(length, deterministic):
     tensors = draw(length, length, 24)
     shifted = {name: unaligned(tensor) for name, tensor in tensors.items()}
     assert_identical(run(ours, shifted), run(ours, tensors))
@@ -235,7 +226,7 @@ def test_memory_is_linear_in_the_length():
 
 
 @pytest.mark.parametrize("kind", ["portable", "hopper"])
-def test_either_tiled_pin_runs_the_same_kernels(kind):
+def test_either_tiled_pin_runs_the_same_kernels(kind, deterministic):
     tensors = draw(70, 70, 32)
     with tileformer.use_attention(kind):
         pinned = run(ours, tensors)

@@ -13,11 +13,13 @@ INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"]+)[>"]', re.MULTILIN
 TORCH = re.compile(r"(torch|ATen|c10|pybind11)/|Python\.h")
 CUTE = re.compile(r"(cute|cutlass)/")
 CUTE_NAME = re.compile(r"\b(cute|cutlass)::|\bnamespace (cute|cutlass)\b")
+UNTYPED_POINTER = re.compile(r"\b(const_|mutable_)?data_ptr\(")
 
 UPWARDS = "includes run one way"
 ACROSS = "families share only through common"
 NO_TORCH = "kernels and common never include torch"
 PLAIN = "a .h or .cpp is plain C++, with no CuTe and no device header"
+UNTYPED = "an untyped pointer comes from `address`, which checks the dtype"
 NO_LAYER = "a folder of csrc must be one of the layers"
 
 
@@ -48,6 +50,8 @@ def broken_rules(file, root):
         yield NO_LAYER, file.parts[0]
     if is_plain(file) and (name := CUTE_NAME.search(re.sub("//.*", "", source))):
         yield PLAIN, name[0]
+    if file.as_posix() != "ops/tensors.cpp" and (call := UNTYPED_POINTER.search(source)):
+        yield UNTYPED, call[0]
     for name in INCLUDE.findall(source):
         if TORCH.match(name) and height(file) < LAYERS.index("ops"):
             yield NO_TORCH, name
@@ -88,6 +92,7 @@ def test_the_tree_keeps_the_rules():
         ("kernels/norm/norm.h", '#include "common/shared_tile.cuh"', PLAIN),
         ("common/dtype.h", '#include "pack.cuh"', PLAIN),
         ("ops/norm.cpp", '#include "common/pack.cuh"', PLAIN),
+        ("ops/norm.cpp", "void* data = input.data_ptr();", UNTYPED),
         ("helpers/new.h", "#pragma once", NO_LAYER),
     ],
 )

@@ -4,7 +4,6 @@ import gc
 
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tileformer
 from support.accuracy import assert_identical, awkward, differentiate, short, unaligned
@@ -164,17 +163,6 @@ def test_a_weight_edited_before_backward_raises(device):
         layer.linear2.weight.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.sum().backward()
-
-
-@pytest.mark.gpu
-def test_double_backward_raises_and_names_the_remedy(lenient):
-    layer, x = our_layer("cuda"), torch.randn(2, 5, 64, device="cuda", requires_grad=True)
-    with pytest.raises(RuntimeError, match=r"sdpa_kernel\(SDPBackend.MATH\)"):
-        torch.autograd.grad(layer(x), x, x, create_graph=True)
-    with sdpa_kernel(SDPBackend.MATH):
-        (gradient,) = torch.autograd.grad(layer(x), x, x.detach(), create_graph=True)
-    gradient.square().sum().backward()
-    assert layer.linear1.weight.grad.any()
 
 
 @pytest.mark.gpu

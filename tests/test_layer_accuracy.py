@@ -180,7 +180,7 @@ def test_any_one_tensor_alone_gets_its_gradient(precision, norm_first, width):
 
 
 @each_kind
-def test_runs_repeat_bit_for_bit(pinned):
+def test_runs_repeat_bit_for_bit(pinned, deterministic):
     layer = converted(stock_layer("cuda", pinned.dtype, 256, 4, 512, dropout=0.1))
     x = tokens(pinned.dtype, 16, 600, 256)
     results = []

@@ -140,7 +140,7 @@ def test_is_causal(x, with_mask, padded):
     )
 
 
-def test_a_bool_mask_may_be_overwritten_before_backward(x):
+def test_a_bool_mask_may_be_overwritten_before_backward(x, deterministic):
     layer, x = our_layer(x.device, x.dtype), x.requires_grad_()
     general, padding = random_mask(x, LENGTH, LENGTH), random_mask(x, BATCH, LENGTH)
     (expected,) = torch.autograd.grad(layer(x, general, padding), x, x)

@@ -53,7 +53,7 @@ def held_bytes(module, x, autocast=None):
     ids=["gelu", "no dropout", "silu", "few tokens", "relu", "relu, mostly hidden", "wide rows"],
 )
 def test_the_same_results_from_a_tenth_less(
-    activation, dropout, sizes, precision, norm_first, one_thread
+    activation, dropout, sizes, precision, norm_first, one_thread, deterministic
 ):
     dtype, autocast = PRECISIONS[precision]
     options = {"activation": activation, "dropout": dropout, "norm_first": norm_first}
@@ -77,7 +77,7 @@ def test_the_manuals_bytes_a_token(build, expected, one_thread):
 @each_order
 @each_kind
 @pytest.mark.parametrize("width", [64, 192])
-def test_with_skip_padding_and_each_kind_of_attention(pinned, width, norm_first):
+def test_with_skip_padding_and_each_kind_of_attention(pinned, width, norm_first, deterministic):
     options = {"dropout": 0.1, "activation": "relu", "norm_first": norm_first}
     stock = stock_layer("cuda", pinned.dtype, width, 4, 4 * width, **options)
     x = torch.randn(30, 300, width, device="cuda").to(pinned.dtype)
@@ -91,7 +91,7 @@ def test_with_skip_padding_and_each_kind_of_attention(pinned, width, norm_first)
 
 @each_order
 @pytest.mark.parametrize("activation", ["relu", "gelu"])
-def test_any_one_tensor_alone_gets_its_gradient(activation, norm_first):
+def test_any_one_tensor_alone_gets_its_gradient(activation, norm_first, deterministic):
     stock = stock_layer(
         "cuda", torch.float32, 192, 4, 4096, activation=activation, norm_first=norm_first
     )
@@ -179,7 +179,6 @@ def test_ten_times_the_tokens_take_at_most_eleven_times_the_memory(layer, sizes,
 def test_the_peak_against_eager(norm_first, lenient, one_thread):
     stock = stock_layer("cuda", torch.bfloat16, 256, 4, 1024, dropout=0.1, norm_first=norm_first)
     stock = nn.TransformerEncoder(stock, 4, enable_nested_tensor=False)
-    torch.use_deterministic_algorithms(False)
     peak_bytes(stock, 1, 8)  # cuBLAS's workspace stays allocated
     eager, plain, lean = (peak_bytes(m, 128, 256) for m in (stock, converted(stock), saving(stock)))
     assert plain <= 0.9 * eager

@@ -154,7 +154,7 @@ def test_any_subset_may_be_frozen(activation, norm_first, precision):
 @each_form
 @gated_or_not
 @pytest.mark.parametrize("batch", [30, 3000])
-def test_repeats_bit_for_bit_and_in_inference(batch, activation, precision):
+def test_repeats_bit_for_bit_and_in_inference(batch, activation, precision, deterministic):
     layer, x, autocast = layer_and_input(precision, batch, 8, activation=activation, dropout=0.1)
     layer, runs = converted(layer), []
     for _ in range(2):

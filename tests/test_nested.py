@@ -79,3 +79,18 @@ def test_what_stocks_stack_passes_is_not_padded_again():
     with kernels_of() as names:
         assert stack.layers[1](nested[0]).is_nested
     assert not [name for name in names if "at::" in name and "Fill" not in name]
+
+
+@each_layout
+@pytest.mark.parametrize("route", ["layer", "attention"])
+@torch.no_grad()
+def test_under_another_default_device(device, layout, route):
+    layer = converted(stock_layer(device))
+    nested = torch.nested.nested_tensor(sequences(device), layout=layout)
+
+    def run(x):
+        return (layer(x) if route == "layer" else layer.self_attn(x, x, x)[0]).unbind()
+
+    expected = run(nested)
+    with torch.device("cuda" if device == "cuda" else "meta"):
+        assert_close(run(nested), expected)

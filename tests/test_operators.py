@@ -69,6 +69,7 @@ def layer_backward():
 CASES = {
     "encoder_layer": whole_layer,
     "encoder_layer-masked": masked_layer,
+    "encoder_layer_inference": lambda: layer_forward()[:-1],
     "encoder_layer_forward": layer_forward,
     "encoder_layer_backward": layer_backward,
     "attention_forward-tiled": lambda: attention("portable", 0.25, None),

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import tileformer
+from support import replay
 from support.accuracy import (
     assert_accurate,
     awkward,
@@ -21,16 +22,29 @@ from support.accuracy import (
     stock_training_path,
     unaligned,
 )
-from support.layers import PRECISIONS, converted, run_module, stock_layer
+from support.layers import (
+    PRECISIONS,
+    converted,
+    replayed_sides,
+    run_module,
+    run_reading_gate,
+    stock_layer,
+)
 
+SHARES = 5  # of the cases, each a test that can run beside the others
 LAYOUTS = {
     "dense": lambda tensor: tensor,
     "unaligned": unaligned,
     "awkward": awkward,
     "sliced": lambda tensor: torch.cat([tensor, tensor], -1)[..., : tensor.size(-1)],
 }
-# ReLU's gate flips on rounding, so the tests of accuracy replay it; these activations are smooth.
-ACTIVATIONS = {"gelu": "gelu", "tanh": nn.GELU("tanh"), "silu": nn.SiLU(), "unknown": torch.sin}
+ACTIVATIONS = {
+    "gelu": "gelu",
+    "relu": "relu",
+    "tanh": nn.GELU("tanh"),
+    "silu": nn.SiLU(),
+    "unknown": torch.sin,
+}
 
 
 def sizes(most, *edges):
@@ -59,6 +73,9 @@ def cases(draw, device):
     precision = pick(*PRECISIONS) if on_gpu else "fp32"
     mask_kind = pick("bool", "infinite", "finite", "learned")
     can_be_pinned = on_gpu and precision != "fp32" and mask_kind != "learned"
+    activation = pick(*ACTIVATIONS)
+    # Only a fused layer's masks can be replayed.
+    rates = [0.0, 0.1, 0.5] if on_gpu and activation != "unknown" else [0.0]
     return {
         "seed": draw(st.integers(0, 1 << 20)),
         "precision": precision,
@@ -71,8 +88,9 @@ def cases(draw, device):
             "layer_norm_eps": pick(1e-5, 1e-12, 0.1),
             **{name: draw(st.booleans()) for name in ("batch_first", "norm_first", "bias")},
         },
-        "activation": pick(*ACTIVATIONS),
-        "save_memory": draw(st.booleans()),
+        "activation": activation,
+        "dropout": [pick(*rates) for _ in range(4)] if draw(st.booleans()) else [0.0] * 4,
+        **{name: draw(st.booleans()) for name in ("save_memory", "skip_padding", "deterministic")},
         "sizes": (batches, length),
         "layouts": (pick(*LAYOUTS), pick(*LAYOUTS)),  # of the parameters, and of the input
         "mask_kind": mask_kind,
@@ -93,10 +111,12 @@ def make_mask(x, kind, shape, share_hidden, hidden_last, layout):
 
 
 def run(case, device):
-    """On fresh random values: our results, stock's, and stock's in float64."""
+    """On fresh random values: our results, stock's, and the reference for each in float64."""
     (dtype, autocast), (batches, length) = PRECISIONS[case["precision"]], case["sizes"]
     stock = stock_layer(device, dtype, activation=ACTIVATIONS[case["activation"]], **case["layer"])
-    ours = tileformer.convert(converted(stock), save_memory=case["save_memory"])
+    stock.self_attn.dropout, stock.dropout1.p, stock.dropout.p, stock.dropout2.p = case["dropout"]
+    options = {name: case[name] for name in ("save_memory", "skip_padding")}
+    ours = tileformer.convert(converted(stock), **options)
     for parameter in ours.parameters():
         parameter.data = LAYOUTS[case["layouts"][0]](parameter.data)
     leading = (*batches, length) if stock.self_attn.batch_first else (length, *batches)
@@ -105,15 +125,35 @@ def run(case, device):
     names = ("src_key_padding_mask", "src_mask")
     arguments = {name: make_mask(x, kind, **case[name]) for name in names if case[name]}
     is_causal = case["is_causal"] and not case["src_mask"]
+    skipped = arguments.get("src_key_padding_mask") if case["skip_padding"] else None
+    ours_arguments = {"autocast": autocast, "is_causal": is_causal, **arguments}
+    replays = device == "cuda" and case["activation"] != "unknown"
     with tileformer.use_attention(case["attention"]), same_operators_off_the_gpu(device):
-        results = run_module(ours, x, autocast=autocast, is_causal=is_causal, **arguments)
+        if replays:
+            with torch.random.fork_rng(devices=[torch.cuda.current_device()]):
+                gate = run_reading_gate(
+                    stock, x, skip_padding=skipped is not None, **ours_arguments
+                )
+            dropout_seed = replay.next_seed()
+        results = run_module(ours, x, **ours_arguments)
     if is_causal:
         future = torch.full((length, length), -math.inf, device=device, dtype=dtype).triu(1)
         arguments["src_mask"] = future.isinf() if kind == "bool" else future
+    if skipped is not None:
+        read_real_tokens_only(stock, skipped)
+    if replays:
+        sides = replayed_sides(stock, x, dropout_seed, gate[1], autocast, skipped, **arguments)
+        return results, *sides
     with stock_training_path():
         peer = run_module(stock, x, autocast=autocast, **arguments)
         exact = run_module(copy.deepcopy(stock).double(), x, cast=torch.float64, **arguments)
-    return results, peer, exact
+    return results, peer, exact, exact
+
+
+def read_real_tokens_only(layer, padding):
+    hidden = padding if padding.dtype is torch.bool else padding.isneginf()
+    hidden = hidden if layer.self_attn.batch_first else hidden.t()
+    layer.register_forward_hook(lambda _, __, output: output.masked_fill(hidden[..., None], 0.0))
 
 
 def check_case(case, device):
@@ -124,24 +164,30 @@ def check_case(case, device):
     """
     dtype, autocast = PRECISIONS[case["precision"]]
     torch.manual_seed(case["seed"])
+    torch.use_deterministic_algorithms(case["deterministic"], warn_only=True)
+
+    def judge(results, peer, exact, peers_exact):
+        assert_accurate(results, peer, exact, autocast or dtype, peers_exact)
+
     first = run(case, device)
     try:
-        assert_accurate(*first, autocast or dtype)
+        judge(*first)
     except AssertionError:
         sides = zip(first, *(run(case, device) for _ in range(15)), strict=True)
         pooled = (
             {name: torch.stack([r[name] for r in side]) for name in side[0]} for side in sides
         )
-        assert_accurate(*pooled, autocast or dtype)
+        judge(*pooled)
 
 
-@pytest.mark.filterwarnings("ignore:.*deterministic")
-def test_against_stock(device):
-    @seed(int(os.environ.get("TILEFORMER_TEST_SEED", 0)))
+@pytest.mark.filterwarnings("ignore:.*deterministic", "ignore:.*cannot honour")
+@pytest.mark.parametrize("share", range(SHARES))
+def test_against_stock(device, share):
+    count = int(os.environ.get("TILEFORMER_TEST_CASES", 2000 if device == "cuda" else 100))
+
+    @seed(int(os.environ.get("TILEFORMER_TEST_SEED", 0)) * SHARES + share)
     @settings(
-        max_examples=int(
-            os.environ.get("TILEFORMER_TEST_CASES", 2000 if device == "cuda" else 100)
-        ),
+        max_examples=-(-count // SHARES),
         deadline=None,
         database=None,
         phases=[Phase.generate],

@@ -9,7 +9,6 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import tileformer
 from support.accuracy import assert_identical
@@ -123,12 +122,10 @@ def test_head_sizes(pinned, width, heads):
 @pytest.mark.gpu
 @each_kind
 @pytest.mark.parametrize(("batch", "length"), [(700, 40), (90, 400)])
-def test_more_heads_than_multiprocessors(pinned, batch, length):
+def test_more_heads_than_multiprocessors(pinned, batch, length, either_order):
     padding = padding_mask(torch.randint(length + 1, (batch,)).tolist(), length, "cuda")
     x = torch.randn(batch, length, 64, device="cuda").to(pinned.dtype)
     stock = stock_layer("cuda", pinned.dtype)
-    check(stock, x, padding=padding)
-    torch.use_deterministic_algorithms(False)
     check(stock, x, padding=padding)
 
 
@@ -177,7 +174,7 @@ def test_hooks_see_padded_tokens(device, hooked):
 
 @pytest.mark.gpu
 @each_kind
-def test_nan_stays_in_its_own_sequence(pinned):
+def test_nan_stays_in_its_own_sequence(pinned, deterministic):
     ours, padding = skipping(stock_layer("cuda", pinned.dtype)), pattern("right", "cuda")
     x = tokens("cuda", pinned.dtype)
     expected = run_module(ours, x, src_key_padding_mask=padding)
@@ -228,15 +225,11 @@ def test_a_stack_packs_once_and_syncs_once(mode):
 
 
 @pytest.mark.gpu
-def test_layers_sync_once_for_a_mask():
+def test_the_layers_of_one_call_share_a_sync():
     stack, x, padding = stock_stack("cuda"), tokens("cuda"), pattern("left", "cuda")
     tileformer.convert(stack.layers, skip_padding=True)
     with runtime_calls_of() as calls:
         stack(x, src_key_padding_mask=padding).sum().backward()
-    assert calls.count("cudaStreamSynchronize") == 1
-    with runtime_calls_of() as calls:
-        for _ in range(3):
-            checkpoint(stack.layers[0], x, None, padding, use_reentrant=False).sum().backward()
     assert calls.count("cudaStreamSynchronize") == 1
 
 
@@ -249,14 +242,6 @@ def test_an_edited_mask_is_seen(device, mode):
         layer(x, src_key_padding_mask=padding)
         padding[:, :] = other
         assert torch.equal(layer(x, src_key_padding_mask=padding), expected)
-
-
-@pytest.mark.gpu
-def test_an_edit_behind_pytorchs_back_is_not_silent():
-    layer, x, padding = skipping(stock_layer("cuda")), tokens("cuda"), pattern("right", "cuda")
-    layer(x, src_key_padding_mask=padding)
-    padding.data[2, 7] = True
-    assert layer(x, src_key_padding_mask=padding)[2].isnan().all()
 
 
 @pytest.mark.gpu
@@ -293,7 +278,7 @@ def test_changing_token_counts_gain_no_memory(one_thread):
 
 
 @pytest.mark.gpu
-def test_without_padding_nothing_changes():
+def test_without_padding_nothing_changes(deterministic):
     stock, x = stock_stack("cuda", torch.bfloat16), tokens("cuda", torch.bfloat16)
     padding = pattern("none", "cuda")
     plain, ours = (

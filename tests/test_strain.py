@@ -66,7 +66,7 @@ def test_giant_rows(room, name):
     [("auto", torch.bfloat16), ("portable", torch.bfloat16), ("portable", torch.float32)],
     ids=short,
 )
-def test_giant_offsets_in_attention(room, kind, dtype):
+def test_giant_offsets_in_attention(room, kind, dtype, deterministic):
     """The heads lie far apart, in a buffer of over 2^31 elements."""
     buffer = torch.empty(9, 2**28 + 64, device="cuda", dtype=dtype)
     spread = buffer[:, : 3 * 2 * 200 * 64].unflatten(1, (3, 2, 200, 64)).normal_()
@@ -162,7 +162,7 @@ def test_limits_are_refused_by_name():
 
 
 @each_route
-def test_the_next_call_works_after_memory_ran_out_at_any_point(width, one_thread):
+def test_the_next_call_works_after_memory_ran_out_at_any_point(width, one_thread, deterministic):
     layer = our_layer("cuda", torch.bfloat16, width, hidden=1024)
     x, total = normal(256, 256, width), torch.cuda.mem_get_info()[1]
     expected, failures = run_module(layer, x), 0
@@ -205,7 +205,7 @@ def resident_bytes():
 
 
 def test_ten_thousand_steps_with_changing_shapes_gain_no_memory():
-    torch.use_deterministic_algorithms(False)  # whose filling would take most of the time
+    tileformer._C.fill_allocations(False)  # which would take most of the time
     layers = [our_layer("cuda", width=160, dropout=0.1) for _ in range(2)]
     layers[1].skip_padding = layers[1].save_memory = True
     tokens, draw = normal(16, 300, 160, dtype=torch.float32), random.Random(0)

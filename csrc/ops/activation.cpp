@@ -10,7 +10,7 @@ ActivationProblem describe(const Elementwise& step, const Tensor& like_x, const 
           .width = like_y.size(-1),
           .x_dtype = dtype_of(like_x),
           .y_dtype = dtype_of(like_y),
-          .x = address(step.x),
+          .x = address(step.x, like_x.scalar_type()),
           .bias = any_vector(step.bias),
           .activation = step.activation,
           .dropout = step.dropout};
@@ -27,8 +27,9 @@ Elementwise checked_step(const Tensor& x, const MaybeTensor& bias, Activation ac
 }  // namespace
 
 void apply_elementwise(const Elementwise& step, const Tensor& residual, const Tensor& y) {
-  launch_activation_forward({describe(step, step.x, y), address(residual), address(y)},
-                            current_stream());
+  const ActivationProblem problem = describe(step, step.x, y);
+  launch_activation_forward(
+      {problem, address(residual, problem.y_dtype), address(y, problem.y_dtype)}, current_stream());
 }
 
 void differentiate_elementwise(const Elementwise& step, const Tensor& grad_y, const Tensor& grad_x,
@@ -38,8 +39,9 @@ void differentiate_elementwise(const Elementwise& step, const Tensor& grad_y, co
   const ActivationProblem problem = describe(step, like_x.defined() ? like_x : grad_y, grad_y);
   const auto [partials] =
       vectors.partials_for(activation_partial_rows(problem.rows, problem.width), grad_bias);
-  launch_activation_backward({problem, address(grad_y), address(grad_x), partials},
-                             current_stream());
+  launch_activation_backward(
+      {problem, address(grad_y, problem.y_dtype), address(grad_x, problem.x_dtype), partials},
+      current_stream());
 }
 
 Tensor activation_forward(const Tensor& x, const MaybeTensor& bias, Activation activation,

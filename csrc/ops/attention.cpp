@@ -21,8 +21,8 @@ Tensor allocate_ordered_like(const Tensor& like, int64_t size) {
   std::array<int64_t, 4> order{0, 1, 2, 3};
   std::stable_sort(order.begin(), order.end() - 1,
                    [&](int64_t a, int64_t b) { return like.stride(a) > like.stride(b); });
-  return at::empty_permuted({like.size(0), like.size(1), like.size(2), size}, order,
-                            like.options());
+  return fresh(
+      at::empty_permuted({like.size(0), like.size(1), like.size(2), size}, order, like.options()));
 }
 
 }  // namespace

@@ -16,14 +16,19 @@ MaskKind kind_of(const Tensor& mask, bool true_keeps) {
 
 ScoreMask describe_mask(const Tensor& mask, const std::array<int64_t, 4>& sizes, bool true_keeps) {
   check_device(mask, "a mask");
-  TORCH_INTERNAL_ASSERT(mask.dim() == 4 && !mask.is_neg());
+  TORCH_INTERNAL_ASSERT(mask.dim() == 4);
   const auto stride = [&](int axis) {
     TORCH_CHECK(mask.size(axis) == 1 || mask.size(axis) == sizes.at(axis),
                 "tileformer: a mask of shape ", mask.sizes(),
                 " does not broadcast to the scores' shape ", at::IntArrayRef(sizes));
     return mask.size(axis) == 1 ? 0 : mask.stride(axis);
   };
-  return {address(mask), kind_of(mask, true_keeps), stride(0), stride(1), stride(2), stride(3)};
+  return {address(mask, mask.scalar_type()),
+          kind_of(mask, true_keeps),
+          stride(0),
+          stride(1),
+          stride(2),
+          stride(3)};
 }
 
 AttentionSetting::AttentionSetting(const AttentionOptions& options, const MaybeMasks& masks,
@@ -34,12 +39,12 @@ AttentionSetting::AttentionSetting(const AttentionOptions& options, const MaybeM
       masking{.causal = options.causal},
       dropout(dropout_at(DropoutSite::kAttention, options.dropout, seed)),
       score_sizes(score_sizes),
-      starts(static_cast<const int32_t*>(address(starts))) {
+      starts(pointer_to<int32_t>(starts)) {
   check_device(starts, "the sequences' offsets");
   for (int m = 0; m < kMaskCount; ++m) {
     const MaybeTensor& mask = masks.at(m);
     if (!mask) continue;
-    masks_.at(m) = mask->resolve_neg();
+    masks_.at(m) = resolved(*mask);
     masking.masks[m] = describe_mask(masks_.at(m), score_sizes, options.true_keeps);
   }
 }

@@ -21,7 +21,7 @@ struct AttentionOptions {
   bool true_keeps = false;  // what True means in a bool mask
 };
 
-// A view of a mask that broadcasts to `sizes`. Any lazy negation must have been resolved.
+// A view of a mask that broadcasts to `sizes`. It must have been `resolved`.
 ScoreMask describe_mask(const Tensor& mask, const std::array<int64_t, 4>& sizes, bool true_keeps);
 
 // Points into the seed and `starts`, which must outlive it.

@@ -18,7 +18,8 @@ class CastBatch {
     if (!source.defined() || source.scalar_type() == dtype_) return source;
     TORCH_INTERNAL_ASSERT(params_.job_count < CastParams::kMostJobs);
     Tensor target = allocate(source.sizes(), dtype_);
-    params_.jobs[params_.job_count++] = {any_vector(source), address(target), source.numel()};
+    params_.jobs[params_.job_count++] = {any_vector(source), address(target, dtype_),
+                                         source.numel()};
     return target;
   }
 

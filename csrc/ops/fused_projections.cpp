@@ -19,8 +19,13 @@ std::optional<hopper::GemmOperands> fusable(const Tensor& a, const Tensor& weigh
   const bool addressable = k > 0 && n > 0 && (k | n) % 8 == 0 &&
                            std::max({m, n, k, fused_tiles(m, n)}) <= kLargestFusedExtent;
   if (!on_hopper() || a.scalar_type() == at::kFloat || !addressable) return {};
-  return hopper::GemmOperands{dtype_of(a),         static_cast<int>(m), static_cast<int>(n),
-                              static_cast<int>(k), address(a),          address(weight)};
+  const DType dtype = dtype_of(a);
+  return hopper::GemmOperands{dtype,
+                              static_cast<int>(m),
+                              static_cast<int>(n),
+                              static_cast<int>(k),
+                              address(a, dtype),
+                              address(weight, dtype)};
 }
 
 // A forward and its backward get the same answer, since their sizes are the same.
@@ -45,8 +50,9 @@ Activated activate_projection(const Tensor& input, const Weight& weight, const A
   if (const auto operands = fused_with_activation(input, weight, weight.size(0))) {
     Activated result{like_product(), traced ? like_product() : Tensor()};
     hopper::ActivationEpilogue epilogue{any_vector(step.bias), step.activation, step.dropout,
-                                        address(result.hidden)};
-    (trace == Trace::kProduct ? epilogue.product : epilogue.slope) = address(result.trace);
+                                        address(result.hidden, operands->dtype)};
+    (trace == Trace::kProduct ? epilogue.product : epilogue.slope) =
+        address(result.trace, operands->dtype);
     hopper::launch_gemm(*operands, epilogue, current_stream());
     return result;
   }
@@ -76,7 +82,8 @@ Tensor differentiate_activation(const Tensor& grad_output, const Weight& next_we
         vectors.partials_for(ceil_div(operands->m, hopper::kGemmTileRows), grad_bias);
     hopper::launch_gemm(
         *operands,
-        hopper::SlopeEpilogue{address(source), gated, step.dropout.scale, address(grad), partials},
+        hopper::SlopeEpilogue{address(source, operands->dtype), gated, step.dropout.scale,
+                              address(grad, operands->dtype), partials},
         current_stream());
     return grad;
   }
@@ -104,11 +111,12 @@ Tensor differentiate_and_reactivate(const Tensor& grad_output, const Weight& nex
     Tensor grad = allocate(product.sizes(), product.scalar_type());
     const auto [partials] =
         vectors.partials_for(ceil_div(operands->m, hopper::kGemmTileRows), grad_bias);
-    hopper::launch_gemm(
-        *operands,
-        hopper::ReactivationEpilogue{address(product), any_vector(step.bias), step.activation,
-                                     step.dropout, address(hidden), address(grad), partials},
-        current_stream());
+    hopper::launch_gemm(*operands,
+                        hopper::ReactivationEpilogue{address(product, operands->dtype),
+                                                     any_vector(step.bias), step.activation,
+                                                     step.dropout, address(hidden, operands->dtype),
+                                                     address(grad, operands->dtype), partials},
+                        current_stream());
     return grad;
   }
   Tensor grad = differentiate_activation(grad_output, next_weight, step, {.trace = product},
@@ -131,10 +139,12 @@ Tensor fused_residual_sum(const ResidualSum& terms, int64_t spared_bytes) {
     return {};
   }
   Tensor sum = allocate(terms.residual.sizes(), terms.residual.scalar_type());
-  hopper::launch_gemm(*operands,
-                      hopper::ResidualEpilogue{any_vector(terms.bias), terms.dropout, dtype_of(sum),
-                                               address(terms.residual), address(sum)},
-                      current_stream());
+  const DType stream = own_or_float32(sum, operands->dtype);
+  hopper::launch_gemm(
+      *operands,
+      hopper::ResidualEpilogue{any_vector(terms.bias), terms.dropout, stream,
+                               address(terms.residual, stream), address(sum, stream)},
+      current_stream());
   return sum;
 }
 

@@ -16,9 +16,9 @@ int address_alignment(const void* data, uintptr_t most = kVectorBytes) {
   return static_cast<int>(std::gcd(reinterpret_cast<uintptr_t>(data), most));
 }
 
-int bias_alignment(const Tensor& bias) {
+int bias_alignment(const void* bias) {
   constexpr uintptr_t kStrictest = 256;  // that cuBLASLt asks of any pointer
-  return bias.defined() ? address_alignment(address(bias), kStrictest) : 0;
+  return bias != nullptr ? address_alignment(bias, kStrictest) : 0;
 }
 
 // A thread keeps its handle for life, but PyTorch looks it up, and a workspace, on every call.
@@ -34,7 +34,7 @@ void write_empty_product(const Matrix& result, const GemmTerms& terms) {
   TORCH_INTERNAL_ASSERT(!terms.bias.defined());
   const size_t bytes =
       result.batch * result.rows * result.layout.pitch * c10::elementSize(result.dtype);
-  const void* addend = address(terms.addend);
+  const void* addend = address(terms.addend, result.dtype);
   if (addend == result.data) return;
   check_cuda(addend == nullptr ? cudaMemsetAsync(result.data, 0, bytes, current_stream())
                                : cudaMemcpyAsync(result.data, addend, bytes,
@@ -50,7 +50,7 @@ bool tf32_allowed() {
 }
 
 Matrix Matrix::flat(const Tensor& tensor) {
-  void* data = address(tensor);
+  void* data = address(tensor, tensor.scalar_type());
   const int64_t columns = tensor.size(-1);
   return {data,    tensor.scalar_type(),
           1,       row_count(tensor),
@@ -87,11 +87,15 @@ Matrix Matrix::transposed() const {
 }
 
 void gemm(const Matrix& a, const Matrix& b, const Matrix& result, const GemmTerms& terms) {
-  TORCH_INTERNAL_ASSERT(a.dtype == b.dtype && a.columns == b.rows && a.rows == result.rows &&
+  TORCH_CHECK(a.dtype == b.dtype && (result.dtype == a.dtype || result.dtype == at::kFloat),
+              "tileformer: a product of ", a.dtype, " and ", b.dtype, " cannot give ",
+              result.dtype);
+  TORCH_INTERNAL_ASSERT(a.columns == b.rows && a.rows == result.rows &&
                         b.columns == result.columns);
   if (result.batch == 0 || result.rows == 0 || result.columns == 0) return;
   if (a.columns == 0) return write_empty_product(result, terms);
   if (try_split_gemm(a, b, result, terms)) return;
+  const void* bias = address(terms.bias, result.dtype);
   GemmParams params{.handle = current_handle(),
                     .shape = {.m = a.rows,
                               .n = b.columns,
@@ -102,13 +106,13 @@ void gemm(const Matrix& a, const Matrix& b, const Matrix& result, const GemmTerm
                               .d = result.layout,
                               .input_dtype = kernel_dtype(a.dtype),
                               .output_dtype = kernel_dtype(result.dtype),
-                              .bias_alignment = bias_alignment(terms.bias),
+                              .bias_alignment = bias_alignment(bias),
                               .allow_tf32 = a.dtype == at::kFloat && tf32_allowed()},
                     .a = a.data,
                     .b = b.data,
-                    .c = address(terms.addend),
+                    .c = address(terms.addend, result.dtype),
                     .d = result.data,
-                    .bias = address(terms.bias),
+                    .bias = bias,
                     .alpha = static_cast<float>(terms.alpha)};
   const c10::DataPtr workspace = allocate_bytes(gemm_workspace_bytes(params.handle, params.shape));
   params.workspace = workspace.get();

@@ -1,19 +1,17 @@
 // What the autograd functions share, whether they are written in C++ or in Python.
 #pragma once
 
-#include <ATen/core/grad_mode.h>
-
 #include "ops/tensors.h"
 
 namespace tileformer {
 
-// Opens every backward. `once_differentiable` would let a detached gradient through.
-inline void refuse_double_backward() {
-  TORCH_CHECK(!at::GradMode::is_enabled(),
-              "tileformer's kernels do not support create_graph=True (double backward). Run the "
-              "forward under torch.nn.attention.sdpa_kernel(SDPBackend.MATH), which selects stock "
-              "PyTorch's operators.");
-}
+// Whether a backward can run on the kernels. Not if it is itself being differentiated, or if a
+// transform, a subclass or a mode must see its operators.
+bool kernels_take(const Tensor& grad);
+
+// Inside a backward that is being differentiated: `value` in the place of the node's input of that
+// index, which it equals or is a cast of. Its gradient goes where that input's would.
+Tensor as_input(const Tensor& value, size_t index);
 
 // The scores' gradient, summed over the axes along which `mask` is shared.
 inline Tensor mask_gradient(const Tensor& grad_scores, const Tensor& mask) {

@@ -21,7 +21,7 @@ class ScoreLayout {
         prob_dtype_(t.query.scalar_type()) {}
 
   Tensor allocate(ScalarType dtype) const {
-    return at::empty_strided(sizes_, strides_, at::TensorOptions(at::kCUDA).dtype(dtype));
+    return fresh(at::empty_strided(sizes_, strides_, at::TensorOptions(at::kCUDA).dtype(dtype)));
   }
 
   // Room for the probabilities' dtype: `scores` themselves, if that is float32.
@@ -69,16 +69,17 @@ Probabilities materialised_forward(const HeadTensors& t, const AttentionSetting&
   Probabilities result;
   (setting.dropout.active() ? result.dropped : result.probs) = layout.reuse_or_allocate(scores);
   if (save && !result.probs.defined()) result.probs = layout.allocate(t.query.scalar_type());
-  launch_softmax_forward({.shape = layout.softmax_shape(),
-                          .scores = address(scores),
+  const SoftmaxShape shape = layout.softmax_shape();
+  launch_softmax_forward({.shape = shape,
+                          .scores = address(scores, shape.score_dtype),
                           .scale = static_cast<float>(setting.scale),
                           .masking = setting.masking,
                           .heads = t.query.size(1),
                           .queries = t.query.size(2),
                           .zero_hidden_rows = true,
                           .dropout = setting.dropout,
-                          .probs = address(result.probs),
-                          .dropped = address(result.dropped)},
+                          .probs = address(result.probs, shape.prob_dtype),
+                          .dropped = address(result.dropped, shape.prob_dtype)},
                          current_stream());
   gemm(as_is(result.weights()), as_is(t.value), as_is(t.out));
   return result;
@@ -93,11 +94,12 @@ Tensor materialised_backward(const HeadTensors& t, const Probabilities& probabil
   gemm(transpose_of(saved.weights()), as_is(gradients.out), as_is(gradients.value));
   const Tensor grad_dropped = score_product(layout, gradients.out, t.value, grad_weights);
   Tensor grad_logits = layout.reuse_or_allocate(grad_dropped);
-  launch_softmax_backward({.shape = layout.softmax_shape(),
-                           .grad_dropped = address(grad_dropped),
-                           .probs = address(saved.probs),
+  const SoftmaxShape shape = layout.softmax_shape();
+  launch_softmax_backward({.shape = shape,
+                           .grad_dropped = address(grad_dropped, shape.score_dtype),
+                           .probs = address(saved.probs, shape.prob_dtype),
                            .dropout = setting.dropout,
-                           .grad_logits = address(grad_logits)},
+                           .grad_logits = address(grad_logits, shape.prob_dtype)},
                           current_stream());
   gemm(as_is(grad_logits), as_is(t.key), as_is(gradients.query), {.alpha = setting.scale});
   gemm(transpose_of(grad_logits), as_is(t.query), as_is(gradients.key), {.alpha = setting.scale});

@@ -13,8 +13,10 @@ namespace ff = feed_forward;
 
 constexpr int64_t kLargestExtent = int64_t{1} << 30;
 
-ff::Target target_for(const Tensor& tensor, bool add = false) {
-  return tensor.defined() ? ff::Target{address(tensor), dtype_of(tensor), add} : ff::Target{};
+// For a parameter's gradient, which may have any type.
+ff::Target target_for(const Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  return {address(tensor, tensor.scalar_type()), dtype_of(tensor)};
 }
 
 // Launches passes, and then adds up in one launch whatever they left in shares.
@@ -24,18 +26,20 @@ class Passes {
       : operands_{.shape = {dtype_of(block.input), static_cast<int>(row_count(block.input)),
                             static_cast<int>(block.up_weight.size(1)),
                             static_cast<int>(block.up_weight.size(0))},
-                  .input = address(block.input),
-                  .up_weight = address(block.up_weight),
+                  .input = address(block.input, block.input.scalar_type()),
+                  .up_weight = address(block.up_weight, block.input.scalar_type()),
                   .up_bias = any_vector(block.step.bias),
-                  .down_weight = address(block.down_weight),
+                  .down_weight = address(block.down_weight, block.input.scalar_type()),
                   .activation = block.step.activation,
                   .dropout = block.step.dropout,
-                  .gates = static_cast<uint32_t*>(address(block.gates)),
-                  .grad_branch = address(grad_branch),
+                  .gates = pointer_to<uint32_t, int32_t>(block.gates),
+                  .grad_branch = address(grad_branch, block.input.scalar_type()),
                   .allow_tf32 = tf32_allowed()} {}
 
-  void run_by_token(ff::Pass pass, const ff::Target& target) {
+  void run_by_token(ff::Pass pass, const Tensor& result, bool add = false) {
     const ff::Shape& shape = operands_.shape;
+    const DType dtype = own_or_float32(result, shape.dtype);
+    const ff::Target target{address(result, dtype), dtype, add};
     const ff::Plan plan = plan_for(pass);
     const ff::Target rows =
         plan.shares == 1 ? target : ff::Target{shares_of(target, plan, shape.tokens, shape.width)};
@@ -68,7 +72,7 @@ class Passes {
     if (target.data == nullptr) return nullptr;
     Tensor& shares = shares_.at(sums_.job_count);
     shares = allocate({plan.shares, rows, columns}, at::kFloat);
-    auto* data = static_cast<float*>(address(shares));
+    auto* data = pointer_to<float>(shares);
     sums_.jobs[sums_.job_count++] = {data, plan.shares, rows, columns, target, transpose};
     return data;
   }
@@ -97,7 +101,7 @@ Tensor narrow_feed_forward(NarrowFeedForward& block, bool save) {
   }
   Tensor branch = allocate(block.input.sizes(), block.input.scalar_type());
   Passes passes(block, {});
-  passes.run_by_token(ff::Pass::kForward, target_for(branch));
+  passes.run_by_token(ff::Pass::kForward, branch);
   passes.finish();
   return branch;
 }
@@ -112,8 +116,7 @@ void differentiate_narrow_feed_forward(const NarrowFeedForward& block, const Ten
   }
   // Last, since it may overwrite the branch's gradient.
   if (gradients.input.defined()) {
-    passes.run_by_token(ff::Pass::kInputGradient,
-                        target_for(gradients.input, gradients.add_to_input));
+    passes.run_by_token(ff::Pass::kInputGradient, gradients.input, gradients.add_to_input);
   }
   passes.finish();
 }

@@ -19,22 +19,24 @@ Tensor allocate_norm_statistics(const Tensor& z) {
 }
 
 void normalise(const NormInputs& in, const NormOutputs& out) {
+  const DType branch = first_dtype(in.branch, out.y_as_branch, in.stream);
+  const DType stream = dtype_of(in.stream);
   launch_norm_forward({.rows = row_count(in.stream),
                        .width = in.stream.size(-1),
-                       .branch_dtype = first_dtype(in.branch, out.y_as_branch, in.stream),
-                       .stream_dtype = dtype_of(in.stream),
-                       .stream = address(in.stream),
+                       .branch_dtype = branch,
+                       .stream_dtype = stream,
+                       .stream = address(in.stream, stream),
                        .stream_norm = in.stream_norm,
-                       .branch = address(in.branch),
+                       .branch = address(in.branch, branch),
                        .branch_bias = any_vector(in.branch_bias),
                        .dropout = in.dropout,
                        .weight = any_vector(in.weight),
                        .bias = any_vector(in.bias),
                        .eps = static_cast<float>(in.eps),
-                       .z = address(out.z),
-                       .y_as_stream = address(out.y_as_stream),
-                       .y_as_branch = address(out.y_as_branch),
-                       .statistics = static_cast<RowStatistics*>(address(out.statistics))},
+                       .z = address(out.z, stream),
+                       .y_as_stream = address(out.y_as_stream, stream),
+                       .y_as_branch = address(out.y_as_branch, branch),
+                       .statistics = pointer_to<RowStatistics, float>(out.statistics)},
                       current_stream());
 }
 
@@ -44,21 +46,24 @@ void differentiate_norm(const NormGradientInputs& in, const NormGradients& out,
   const int64_t width = in.z.size(-1);
   const auto [weight_partials, bias_partials, branch_bias_partials] =
       vectors.partials_for(norm_partial_rows(rows, width), out.weight, out.bias, out.branch_bias);
+  const DType branch = first_dtype(out.branch, out.y_as_branch, in.grad_y);
+  const DType stream = dtype_of(in.z);
+  const DType grad_y = dtype_of(in.grad_y) == branch ? branch : stream;
   launch_norm_backward({.rows = rows,
                         .width = width,
-                        .branch_dtype = first_dtype(out.branch, out.y_as_branch, in.grad_y),
-                        .stream_dtype = dtype_of(in.z),
-                        .grad_y_dtype = dtype_of(in.grad_y),
-                        .grad_y = address(in.grad_y),
-                        .grad_y_as_branch = address(in.grad_y_as_branch),
-                        .grad_skip = address(in.grad_skip),
-                        .z = address(in.z),
-                        .statistics = static_cast<const RowStatistics*>(address(in.statistics)),
+                        .branch_dtype = branch,
+                        .stream_dtype = stream,
+                        .grad_y_dtype = grad_y,
+                        .grad_y = address(in.grad_y, grad_y),
+                        .grad_y_as_branch = address(in.grad_y_as_branch, branch),
+                        .grad_skip = address(in.grad_skip, stream),
+                        .z = address(in.z, stream),
+                        .statistics = pointer_to<RowStatistics, float>(in.statistics),
                         .weight = any_vector(in.weight),
                         .dropout = in.dropout,
-                        .grad_z = address(out.z),
-                        .grad_branch = address(out.branch),
-                        .y_as_branch = address(out.y_as_branch),
+                        .grad_z = address(out.z, stream),
+                        .grad_branch = address(out.branch, branch),
+                        .y_as_branch = address(out.y_as_branch, branch),
                         .bias = any_vector(in.bias),
                         .weight_partials = weight_partials,
                         .bias_partials = bias_partials,

@@ -29,6 +29,18 @@ void put_longest_first(std::span<int32_t> order, std::span<const SequenceCensus>
                    [&](int32_t a, int32_t b) { return census[a].length > census[b].length; });
 }
 
+MoveParams describe_move(const Tensor& padded, const Tensor& packed, const Tensor& first_rows,
+                         bool batch_first) {
+  const DType dtype = dtype_of(packed);
+  return {.batch = padded.size(batch_first ? 0 : 1),
+          .length = padded.size(batch_first ? 1 : 0),
+          .batch_first = batch_first,
+          .token_bytes = packed.size(2) * size_of(dtype),
+          .first_rows = pointer_to<int32_t>(first_rows),
+          .padded = address(padded, dtype),
+          .packed = address(packed, dtype)};
+}
+
 MoveParams describe_move(const Tensor& padded, const Tensor& packed, const PackingPlan& plan,
                          bool batch_first) {
   check_device(plan.ranks, "the padding mask");
@@ -38,16 +50,11 @@ MoveParams describe_move(const Tensor& padded, const Tensor& packed, const Packi
   check_shape(padded, "the padded tokens",
               {batch_first ? batch : length, batch_first ? length : batch, width});
   check_shape(packed, "the packed tokens", {1, plan.tokens, width});
-  return {.batch = batch,
-          .length = length,
-          .batch_first = batch_first,
-          .token_bytes = width * size_of(dtype_of(packed)),
-          .ranks = plan.ranks.const_data_ptr<int32_t>(),
-          .first_rows = plan.first_rows.const_data_ptr<int32_t>(),
-          .padded = address(padded),
-          .packed = address(packed),
-          .stale = plan.stale.data_ptr<int32_t>(),
-          .biased = plan.biased};
+  MoveParams params = describe_move(padded, packed, plan.first_rows, batch_first);
+  params.ranks = pointer_to<int32_t>(plan.ranks);
+  params.stale = pointer_to<int32_t>(plan.stale);
+  params.biased = plan.biased;
+  return params;
 }
 
 }  // namespace
@@ -58,15 +65,16 @@ PackingPlan plan_packing(const Tensor& padding) {
   const int64_t length = padding.size(3);
   TORCH_CHECK(padding.numel() <= kMostTokens, "tileformer: skip_padding got ", padding.numel(),
               " positions, but takes at most ", kMostTokens);
-  PackingPlan plan{.ranks = allocate({batch, length}, at::kInt)};
+  PackingPlan plan{.ranks = allocate({batch, length}, at::kInt), .shortest = length};
   const Tensor counted = allocate({batch, sizeof(SequenceCensus)}, at::kByte);
-  const Tensor mask = padding.resolve_neg();
+  const Tensor mask = resolved(padding);
   launch_rank_tokens(
-      {describe(mask), batch, static_cast<int>(length), plan.ranks.data_ptr<int32_t>(),
-       static_cast<SequenceCensus*>(address(counted))},
+      {describe(mask), batch, static_cast<int>(length), pointer_to<int32_t>(plan.ranks),
+       pointer_to<SequenceCensus, uint8_t>(counted)},
       current_stream());
   const Tensor fetched = counted.cpu();
-  const std::span census(static_cast<const SequenceCensus*>(address(fetched)), batch);
+  const std::span census(reinterpret_cast<const SequenceCensus*>(fetched.const_data_ptr<uint8_t>()),
+                         batch);
 
   // The lists go up in one copy, with `starts` first, where it is aligned.
   const Tensor lists = at::zeros({4 * batch + 1}, at::TensorOptions(at::kInt).pinned_memory(true));
@@ -78,6 +86,7 @@ PackingPlan plan_packing(const Tensor& padding) {
     const SequenceCensus& sequence = census[order[place]];
     first_rows[order[place]] = starts[place];
     starts[place + 1] = starts[place] + sequence.length;
+    plan.shortest = std::min<int64_t>(plan.shortest, sequence.length);
     plan.longest = std::max<int64_t>(plan.longest, sequence.length);
     plan.biased |= sequence.biased != 0;
     plan.moved |= sequence.moved != 0;
@@ -96,7 +105,7 @@ Tensor pack_tokens(const Tensor& padded, const PackingPlan& plan, bool batch_fir
   const Tensor source = dense(padded);
   Tensor packed = allocate({1, plan.tokens, padded.size(2)}, padded.scalar_type());
   MoveParams params = describe_move(source, packed, plan, batch_first);
-  const Tensor mask = padding ? padding->resolve_neg() : Tensor();
+  const Tensor mask = padding ? resolved(*padding) : Tensor();
   if (mask.defined()) params.padding = describe(mask);
   launch_pack(params, current_stream());
   return packed;
@@ -110,6 +119,18 @@ Tensor unpack_tokens(const Tensor& packed, const PackingPlan& plan, bool batch_f
       packed.scalar_type());
   launch_unpack(describe_move(padded, source, plan, batch_first), current_stream());
   return padded;
+}
+
+Tensor spread_sequences(const Tensor& packed, const Tensor& starts, int64_t longest) {
+  Tensor padded = allocate({starts.numel() - 1, longest, packed.size(2)}, packed.scalar_type());
+  launch_unpack(describe_move(padded, packed, starts, true), current_stream());
+  return padded;
+}
+
+Tensor join_sequences(const Tensor& padded, const Tensor& starts, int64_t tokens) {
+  Tensor packed = allocate({1, tokens, padded.size(2)}, padded.scalar_type());
+  launch_pack(describe_move(padded, packed, starts, true), current_stream());
+  return packed;
 }
 
 }  // namespace tileformer

@@ -13,6 +13,7 @@ struct PackingPlan {
   Tensor order;       // [batch]: the sequence that is packed in each place
   Tensor starts;      // [batch + 1]: where each place starts
   int64_t tokens = 0;
+  int64_t shortest = 0;
   int64_t longest = 0;
   bool biased = false;  // in any sequence: see SequenceCensus
   bool moved = false;
@@ -28,5 +29,10 @@ Tensor pack_tokens(const Tensor& padded, const PackingPlan& plan, bool batch_fir
 
 // The reverse, with zeros at the padding, and NaN for such sequences.
 Tensor unpack_tokens(const Tensor& packed, const PackingPlan& plan, bool batch_first);
+
+// Between [1, tokens, width] and [batch, longest, width], in which each sequence is followed by
+// zeros. `starts` is [batch + 1], and the tokens are dense.
+Tensor spread_sequences(const Tensor& packed, const Tensor& starts, int64_t longest);
+Tensor join_sequences(const Tensor& padded, const Tensor& starts, int64_t tokens);
 
 }  // namespace tileformer

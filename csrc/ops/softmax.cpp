@@ -15,9 +15,11 @@ Tensor softmax_forward(const Tensor& input) {
   const OpScope scope(input);
   const Tensor scores = dense(input);
   Tensor probs = allocate(input.sizes(), input.scalar_type());
-  launch_softmax_forward(
-      {.shape = shape_of(scores), .scores = address(scores), .probs = address(probs)},
-      current_stream());
+  const SoftmaxShape shape = shape_of(scores);
+  launch_softmax_forward({.shape = shape,
+                          .scores = address(scores, shape.score_dtype),
+                          .probs = address(probs, shape.prob_dtype)},
+                         current_stream());
   return probs;
 }
 
@@ -26,10 +28,11 @@ Tensor softmax_backward(const Tensor& grad_output, const Tensor& output) {
   const Tensor grad = dense(grad_output);
   const Tensor probs = dense(output);
   Tensor grad_input = allocate(output.sizes(), output.scalar_type());
-  launch_softmax_backward({.shape = shape_of(probs),
-                           .grad_dropped = address(grad),
-                           .probs = address(probs),
-                           .grad_logits = address(grad_input)},
+  const SoftmaxShape shape = shape_of(probs);
+  launch_softmax_backward({.shape = shape,
+                           .grad_dropped = address(grad, shape.score_dtype),
+                           .probs = address(probs, shape.prob_dtype),
+                           .grad_logits = address(grad_input, shape.prob_dtype)},
                           current_stream());
   return grad_input;
 }

@@ -45,6 +45,6 @@ c10::DataPtr split_weights(std::span<Weight> weights, Product product, int64_t t
 // Does what `gemm` would and returns true, or does nothing.
 bool try_split_gemm(const Matrix& a, const Matrix& b, const Matrix& result, const GemmTerms& terms);
 
-inline float* floats(const Tensor& tensor) { return static_cast<float*>(address(tensor)); }
+inline float* floats(const Tensor& tensor) { return pointer_to<float>(tensor); }
 
 }  // namespace tileformer

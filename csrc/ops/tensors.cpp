@@ -1,13 +1,29 @@
 #include "ops/tensors.h"
 
-#include <ATen/Context.h>
 #include <ATen/cuda/EmptyTensor.h>
-#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 #include <c10/util/accumulate.h>
 
+#include <atomic>
+
 namespace tileformer {
+namespace {
+
+std::atomic<bool>& fills_allocations() {
+  static std::atomic<bool> flag = false;
+  return flag;
+}
+
+// All ones are NaN in every type.
+void fill_with_nan(void* data, size_t bytes) {
+  if (bytes == 0) return;
+  at::from_blob(data, {static_cast<int64_t>(bytes)}, at::TensorOptions(at::kCUDA).dtype(at::kByte))
+      .fill_(0xff);
+}
+
+}  // namespace
 
 OpScope::OpScope(const Tensor& input) : device_(input.device()) {}
 
@@ -21,16 +37,27 @@ DType kernel_dtype(ScalarType dtype) {
   return DType::kFloat32;
 }
 
+ScalarType scalar_type(DType dtype) {
+  if (dtype == DType::kFloat32) return at::kFloat;
+  return dtype == DType::kBFloat16 ? at::kBFloat16 : at::kHalf;
+}
+
+void fill_allocations(bool with_nan) { fills_allocations() = with_nan; }
+
+Tensor fresh(Tensor tensor) {
+  if (fills_allocations()) fill_with_nan(tensor.data_ptr(), tensor.storage().nbytes());
+  return tensor;
+}
+
 Tensor allocate(at::IntArrayRef sizes, ScalarType dtype) {
-  // The dispatcher costs more than the allocation, and adds only deterministic mode's NaN fill.
-  if (at::globalContext().deterministicAlgorithms()) {
-    return at::empty(sizes, at::TensorOptions(at::kCUDA).dtype(dtype));
-  }
-  return at::detail::empty_cuda(sizes, dtype, at::Device(at::kCUDA), std::nullopt);
+  // Not through the dispatcher, which costs more than the allocation.
+  return fresh(at::detail::empty_cuda(sizes, dtype, at::Device(at::kCUDA), std::nullopt));
 }
 
 c10::DataPtr allocate_bytes(size_t bytes) {
-  return c10::cuda::CUDACachingAllocator::get()->allocate(bytes);
+  c10::DataPtr memory = c10::cuda::CUDACachingAllocator::get()->allocate(bytes);
+  if (fills_allocations()) fill_with_nan(memory.get(), bytes);
+  return memory;
 }
 
 Tensor allocate_rows(const Tensor& like, int64_t width, ScalarType dtype) {
@@ -39,11 +66,24 @@ Tensor allocate_rows(const Tensor& like, int64_t width, ScalarType dtype) {
   return allocate(sizes, dtype);
 }
 
+bool is_aligned(const Tensor& tensor, int64_t bytes) {
+  return !is_lazy(tensor) && reinterpret_cast<intptr_t>(tensor.const_data_ptr()) % bytes == 0;
+}
+
 Tensor dense(const Tensor& tensor) {
-  if (!tensor.defined()) return tensor;
-  const bool ready =
-      tensor.is_contiguous() && !tensor.is_neg() && vector_aligned(tensor.const_data_ptr());
-  return ready ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+  if (!tensor.defined() || (tensor.is_contiguous() && is_aligned(tensor))) return tensor;
+  return tensor.clone(at::MemoryFormat::Contiguous);
+}
+
+void* address(const Tensor& tensor, ScalarType dtype) {
+  if (!tensor.defined()) return nullptr;
+  TORCH_CHECK(tensor.scalar_type() == dtype && tensor.is_cuda(), "tileformer: a tensor of shape ",
+              tensor.sizes(), " is ", tensor.scalar_type(), " on ", tensor.device(),
+              ", where a kernel takes ", dtype, " on the GPU");
+  void* data = tensor.data_ptr();
+  TORCH_CHECK(tensor.numel() == 0 || (tensor.storage().data() != nullptr && !is_lazy(tensor)),
+              "tileformer: a tensor of shape ", tensor.sizes(), " has no memory with its values");
+  return data;
 }
 
 int64_t row_count(const Tensor& tensor) {
@@ -76,7 +116,7 @@ Dropout dropout_at(DropoutSite site, double rate, const Tensor& seed) {
   TORCH_CHECK_VALUE(rate >= 0 && rate <= 1,
                     "tileformer: dropout probability has to be between 0 and 1, but got ", rate);
   TORCH_CHECK(rate == 0 || seed.defined(), "tileformer: dropout needs a seed");
-  return Dropout::with_rate(rate, static_cast<const uint64_t*>(address(seed)), site);
+  return Dropout::with_rate(rate, pointer_to<const uint64_t, int64_t>(seed), site);
 }
 
 }  // namespace tileformer

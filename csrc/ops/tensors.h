@@ -9,6 +9,7 @@
 
 #include "common/dropout.h"
 #include "common/dtype.h"
+#include "common/integer.h"
 
 namespace tileformer {
 
@@ -29,7 +30,13 @@ class OpScope {
 cudaStream_t current_stream();
 
 DType kernel_dtype(ScalarType dtype);
+ScalarType scalar_type(DType dtype);
 inline DType dtype_of(const Tensor& tensor) { return kernel_dtype(tensor.scalar_type()); }
+
+// What a kernel takes a tensor for, where it may have the operands' type or float32.
+inline DType own_or_float32(const Tensor& tensor, DType operands) {
+  return dtype_of(tensor) == operands ? operands : DType::kFloat32;
+}
 
 // On the current device.
 Tensor allocate(at::IntArrayRef sizes, ScalarType dtype);
@@ -39,6 +46,20 @@ c10::DataPtr allocate_bytes(size_t bytes);
 
 // Shaped like `like`, but for the last axis.
 Tensor allocate_rows(const Tensor& like, int64_t width, ScalarType dtype);
+
+// For the tests: fills what the ops allocate with NaN, so that an element left unwritten shows.
+void fill_allocations(bool with_nan);
+
+// Applies that to a tensor that has just been allocated in another way.
+Tensor fresh(Tensor tensor);
+
+// Its memory does not hold its values: a negated view, or autograd's zeros, which have none.
+inline bool is_lazy(const Tensor& tensor) { return tensor.is_neg() || tensor._is_zerotensor(); }
+
+inline Tensor resolved(const Tensor& tensor) { return is_lazy(tensor) ? tensor.clone() : tensor; }
+
+// Whether its memory holds its values, from an address that is a multiple of `bytes`.
+bool is_aligned(const Tensor& tensor, int64_t bytes = kVectorBytes);
 
 // Contiguous and 16-byte aligned, by a copy if need be. So the choice of kernel, and with it the
 // rounding, never depends on how an argument happens to lie in memory.
@@ -50,12 +71,22 @@ inline bool is_sole_owner(const Tensor& tensor) {
   return tensor.use_count() == 1 && tensor.storage().use_count() == 1;
 }
 
-inline void* address(const Tensor& tensor) {
-  return tensor.defined() ? tensor.data_ptr() : nullptr;
+// The one way from a tensor to a kernel's pointer; null for an absent one. `dtype` is what the
+// kernel will take it for, and this raises unless the GPU's memory holds such elements there.
+void* address(const Tensor& tensor, ScalarType dtype);
+inline void* address(const Tensor& tensor, DType dtype) {
+  return address(tensor, scalar_type(dtype));
+}
+
+// The same, for a pointer that has a type. `Stored` is for a struct, which is made of those.
+template <class T, class Stored = T>
+T* pointer_to(const Tensor& tensor) {
+  return static_cast<T*>(address(tensor, c10::CppTypeToScalarType<Stored>::value));
 }
 
 inline AnyVector any_vector(const Tensor& vector) {
-  return vector.defined() ? AnyVector{vector.data_ptr(), dtype_of(vector)} : AnyVector{};
+  if (!vector.defined()) return {};
+  return {address(vector, vector.scalar_type()), dtype_of(vector)};
 }
 
 // The product of all sizes but the last.

@@ -45,15 +45,15 @@ class Staged {
     if (has_stand_in()) tensor_.copy_(storage_.narrow(3, 0, tensor_.size(3)));
   }
 
-  HeadTensor view() const {
-    return {address(storage_), storage_.stride(0), storage_.stride(1), storage_.stride(2)};
+  HeadTensor view(DType dtype) const {
+    return {address(storage_, dtype), storage_.stride(0), storage_.stride(1), storage_.stride(2)};
   }
 
  private:
   explicit Staged(const Tensor& tensor) : tensor_(tensor), storage_(tensor) {
     const int64_t steps = tensor.size(3) | tensor.stride(0) | tensor.stride(1) | tensor.stride(2);
-    const bool aligned = steps % kTiledHeadMultiple == 0 && vector_aligned(address(tensor));
-    if ((aligned || takes_any_rows(tensor)) && tensor.stride(3) == 1 && !tensor.is_neg()) return;
+    const bool aligned = steps % kTiledHeadMultiple == 0 && is_aligned(tensor);
+    if ((aligned || takes_any_rows(tensor)) && tensor.stride(3) == 1 && !is_lazy(tensor)) return;
     storage_ = allocate_rows(tensor, padded_size(tensor), tensor.scalar_type());
   }
 
@@ -82,14 +82,14 @@ class Problem {
             .queries = {extent(setting.score_sizes[2]), setting.starts,
                         extent(tensors.query.size(2))},
             .keys = {extent(setting.score_sizes[3]), setting.starts, extent(tensors.key.size(2))},
-            .query = query_.view(),
-            .key = key_.view(),
-            .value = value_.view(),
-            .out = out_.view(),
+            .query = query_.view(dtype_of(tensors.query)),
+            .key = key_.view(dtype_of(tensors.query)),
+            .value = value_.view(dtype_of(tensors.query)),
+            .out = out_.view(dtype_of(tensors.query)),
             .scale = static_cast<float>(setting.scale),
             .masking = setting.masking,
             .dropout = setting.dropout,
-            .statistics = static_cast<SoftmaxStatistics*>(address(statistics))} {
+            .statistics = pointer_to<SoftmaxStatistics, float>(statistics)} {
     summarise_masks();
   }
 
@@ -107,7 +107,7 @@ class Problem {
       MaskSummary& summary = params_.summaries[m] = mask_summary_shape(params_, m);
       cells_.at(m) = allocate(
           {summary.batch, summary.heads, summary.query_cells, summary.key_cells}, at::kByte);
-      summary.cells = static_cast<uint8_t*>(address(cells_.at(m)));
+      summary.cells = pointer_to<uint8_t>(cells_.at(m));
     }
     launch_mask_summaries(params_, current_stream());
   }
@@ -143,7 +143,7 @@ void launch_forward(const AttentionSetting& setting, const AttentionParams& para
   }
   if (!runs_on_hopper(setting, params)) return portable::launch_forward(params, current_stream());
   const Tensor scratch = allocate_scratch(hopper::forward_scratch_bytes(params));
-  hopper::launch_forward(params, address(scratch), current_stream());
+  hopper::launch_forward(params, address(scratch, at::kByte), current_stream());
 }
 
 void launch_backward(const AttentionSetting& setting, AttentionBackwardParams params) {
@@ -151,15 +151,16 @@ void launch_backward(const AttentionSetting& setting, AttentionBackwardParams pa
   const bool repeatable = at::globalContext().deterministicAlgorithms();
   if (p.dtype == DType::kFloat32) {
     const Tensor scratch = allocate_scratch(portable::float32::backward_scratch_bytes(p));
-    return portable::float32::launch_backward(params, repeatable, address(scratch),
+    return portable::float32::launch_backward(params, repeatable, address(scratch, at::kByte),
                                               current_stream());
   }
   if (runs_on_hopper(setting, p)) {
     const Tensor scratch = allocate_scratch(hopper::backward_scratch_bytes(p, repeatable));
-    return hopper::launch_backward(params, repeatable, address(scratch), current_stream());
+    return hopper::launch_backward(params, repeatable, address(scratch, at::kByte),
+                                   current_stream());
   }
   const Tensor terms = allocate_scratch(sizeof(QueryTerms) * p.batch * p.heads * p.queries.length);
-  params.query_terms = static_cast<QueryTerms*>(address(terms));
+  params.query_terms = pointer_to<QueryTerms, uint8_t>(terms);
   portable::launch_query_gradient(params, current_stream());
   portable::launch_key_gradient(params, current_stream());
 }
@@ -181,8 +182,9 @@ void tiled_backward(const HeadTensors& tensors, const Tensor& statistics,
   const Staged grad_query = Staged::output(gradients.query);
   const Staged grad_key = Staged::output(gradients.key);
   const Staged grad_value = Staged::output(gradients.value);
-  launch_backward(setting, {problem.params(), grad_out.view(), grad_query.view(), grad_key.view(),
-                            grad_value.view()});
+  const DType dtype = problem.params().dtype;
+  launch_backward(setting, {problem.params(), grad_out.view(dtype), grad_query.view(dtype),
+                            grad_key.view(dtype), grad_value.view(dtype)});
   grad_query.write_back();
   grad_key.write_back();
   grad_value.write_back();

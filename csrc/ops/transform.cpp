@@ -31,8 +31,9 @@ Tensor to_heads(const Tensor& by_token, int64_t heads, int64_t parts, const Mayb
   Tensor by_head = allocate({parts, source.size(batch_first ? 0 : 1), heads,
                              source.size(batch_first ? 1 : 0), source.size(2) / (parts * heads)},
                             source.scalar_type());
-  launch_transform_0213({layout_of(by_head, batch_first), dtype_of(source), address(source),
-                         address(by_head), address(addend)},
+  const DType dtype = dtype_of(source);
+  launch_transform_0213({layout_of(by_head, batch_first), dtype, address(source, dtype),
+                         address(by_head, dtype), address(addend, dtype)},
                         current_stream());
   return by_head;
 }
@@ -45,7 +46,8 @@ Tensor to_tokens(const Tensor& by_head, bool batch_first) {
       {batch_first ? layout.batch : layout.length, batch_first ? layout.length : layout.batch,
        layout.parts * layout.heads * layout.head_size},
       source.scalar_type());
-  launch_transform4d_0213({layout, dtype_of(source), address(source), address(by_token)},
+  const DType dtype = dtype_of(source);
+  launch_transform4d_0213({layout, dtype, address(source, dtype), address(by_token, dtype)},
                           current_stream());
   return by_token;
 }

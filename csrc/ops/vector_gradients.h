@@ -22,12 +22,13 @@ class VectorGradients {
     if (!(gradients.defined() || ...)) return {};
     Tensor& partials = partials_.at(params_.job_count);
     partials = allocate({(room(gradients) + ...)}, at::kFloat);
-    auto* next = static_cast<float*>(address(partials));
+    auto* next = pointer_to<float>(partials);
     const auto add_job = [&](const Tensor& gradient) -> float* {
       if (!gradient.defined()) return nullptr;
       TORCH_INTERNAL_ASSERT(params_.job_count < ColumnSumParams::kMostJobs);
-      params_.jobs[params_.job_count++] = {next, rows, gradient.numel(), address(gradient),
-                                           dtype_of(gradient)};
+      const DType dtype = dtype_of(gradient);
+      params_.jobs[params_.job_count++] = {next, rows, gradient.numel(), address(gradient, dtype),
+                                           dtype};
       return std::exchange(next, next + room(gradient));
     };
     return {add_job(gradients)...};

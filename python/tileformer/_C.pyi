@@ -1,6 +1,6 @@
 """The extension, as `csrc/module.cpp` binds it. `csrc/ops/names.h` lists the `str` values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, device, dtype
 
@@ -17,6 +17,15 @@ class AttentionOptions:
     ) -> None: ...
 
 class LayerOptions:
+    heads: int
+    longest: int
+    batch_first: bool
+    norm_first: bool
+    causal: bool
+    activation: str
+    eps: Sequence[float]
+    dropout: Sequence[float]
+    autocast_dtype: dtype | None
     def __init__(
         self,
         heads: int,
@@ -35,9 +44,11 @@ class LayerOptions:
 
 class PackingPlan:
     ranks: Tensor
+    first_rows: Tensor
     order: Tensor
     starts: Tensor
     tokens: int
+    shortest: int
     longest: int
     biased: bool
     moved: bool
@@ -55,6 +66,7 @@ def activation_backward(
     seed: _Maybe,
     /,
 ) -> tuple[Tensor, _Maybe]: ...
+def as_input(value: Tensor, index: int, /) -> Tensor: ...
 def attention_forward(
     query: Tensor,
     key: Tensor,
@@ -90,6 +102,7 @@ def encoder_layer(
     differentiable: bool,
     /,
 ) -> Tensor: ...
+def fill_allocations(with_nan: bool, /) -> None: ...
 def layer_norm_forward(
     input: Tensor, weight: _Maybe, bias: _Maybe, eps: float, save: bool, /
 ) -> tuple[Tensor, _Maybe]: ...
@@ -123,7 +136,7 @@ def pack_tokens(
     padded: Tensor, plan: PackingPlan, batch_first: bool, padding: _Maybe, /
 ) -> Tensor: ...
 def plan_packing(padding: Tensor, /) -> PackingPlan: ...
-def refuse_double_backward() -> None: ...
+def set_reference_backward(backward: Callable[..., _Maybes], /) -> None: ...
 def softmax_forward(input: Tensor, /) -> Tensor: ...
 def softmax_backward(grad_output: Tensor, output: Tensor, /) -> Tensor: ...
 def to_heads(by_token: Tensor, heads: int, parts: int, bias: _Maybe, /) -> Tensor: ...

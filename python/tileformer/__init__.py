@@ -5,6 +5,7 @@ from . import _build
 _build.load_extension()  # before anything uses it
 
 from . import _huggingface, functional  # noqa: E402
+from ._after_import import after_import as _once_imported  # noqa: E402
 from ._attention import MultiheadAttention  # noqa: E402
 from ._cache import KVCache  # noqa: E402
 from ._compare import compare  # noqa: E402
@@ -14,6 +15,7 @@ from ._encoder import TransformerEncoder  # noqa: E402
 from ._explain import explain  # noqa: E402
 from ._layer import TransformerEncoderLayer  # noqa: E402
 from ._norm import LayerNorm  # noqa: E402
+from ._operators import flops as _flops  # noqa: E402
 
 __all__ = [
     "KVCache",
@@ -35,3 +37,4 @@ for _module_class in (LayerNorm, MultiheadAttention, TransformerEncoder, Transfo
     _module_class.__module__ = __name__
 
 _huggingface.offer_attention()
+_once_imported("torch.utils.flop_counter", _flops.register)

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from . import _masks, _stock_attention
+from . import _interception, _masks, _stock_attention
 from ._autograd.attention import attention
 from ._autograd.linear import linear
 from ._masks import MaskNames, Masks, ScoreShape
 from ._nested import NestedTokens
-from ._paths import AttentionCall, choose
+from ._paths import AttentionCall, choose, is_left_to_stock
 from ._tracing import record_call, scripted_as
 
 _NAMES = MaskNames("key_padding_mask", "attn_mask")
@@ -33,7 +33,7 @@ class _Parameters(NamedTuple):
 class MultiheadAttention(nn.MultiheadAttention):
     """`torch.nn.MultiheadAttention`, with the same arguments and `state_dict`."""
 
-    def _scripted(
+    def _as_stock(
         self,
         query: Tensor,
         key: Tensor,
@@ -44,10 +44,13 @@ class MultiheadAttention(nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """Stock's training path, in TorchScript."""
+        """Stock's training path, with stock's calls: for TorchScript, and what intercepts them."""
         swap = self.batch_first and query.dim() == 3
         if swap:
-            query, key, value = query.transpose(0, 1), key.transpose(0, 1), value.transpose(0, 1)
+            key_is_query, value_is_key = key is query, value is key  # one projection then serves
+            query = query.transpose(0, 1)
+            key = query if key_is_query else key.transpose(0, 1)
+            value = key if value_is_key else value.transpose(0, 1)
         if is_causal and attn_mask is None:
             attn_mask = torch.full([query.size(0), key.size(0)], float("-inf"), device=query.device)
             attn_mask = attn_mask.to(query.dtype).triu(1)
@@ -81,7 +84,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         )
         return output.transpose(0, 1) if swap else output, weights
 
-    @scripted_as(_scripted)
+    @scripted_as(_as_stock)
     def forward(
         self,
         query: Tensor,
@@ -94,9 +97,11 @@ class MultiheadAttention(nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         inputs = (query, key, value)
+        options = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
         if isinstance(query, Proxy) or isinstance(key, Proxy):
-            options = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
             return record_call(self, MultiheadAttention, *inputs, *options)
+        if is_left_to_stock(self, MultiheadAttention, _interception.ATTENTION_FORWARD, query):
+            return nn.MultiheadAttention.forward(self, query, key, value, *options)
         if query.is_nested or key.is_nested or value.is_nested:
             masks = (key_padding_mask, attn_mask)
             output, weights = self._attend_nested(inputs, masks, need_weights, is_causal)
@@ -126,7 +131,7 @@ class MultiheadAttention(nn.MultiheadAttention):
                 weights = weights.masked_fill(padding[:, None, :, None], 0.0)
             return output
 
-        return NestedTokens(inputs[0], *masks).run_padded(attend_padded), weights
+        return NestedTokens(self, inputs[0], *masks).run_padded(attend_padded), weights
 
     def _attend(
         self,
@@ -137,6 +142,15 @@ class MultiheadAttention(nn.MultiheadAttention):
         is_causal: bool,
     ) -> tuple[Tensor, Tensor | None]:
         shape = self._check_inputs(*inputs)
+        head_size, drops = self.embed_dim // self.num_heads, self.training and self.dropout > 0
+        intercepted = self._intercepted(inputs)
+        if intercepted is not None:
+            call = AttentionCall(head_size, (), need_weights, drops)
+            choose(inputs[0], module=self, attention=call, stock_because=intercepted)
+            query, key, value = inputs
+            return self._as_stock(
+                query, key, value, padding, need_weights, general, False, is_causal
+            )
         parameters = self._read_parameters()
         _masks.check_dtypes(inputs[0], padding, general, _NAMES)
         extra_keys = (parameters.bias_k is not None) + bool(self.add_zero_attn)
@@ -149,7 +163,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             inputs[0],
             (*inputs[1:], *parameters.in_weights, *parameters[1:], padding, general),
             module=self,
-            attention=AttentionCall(self.embed_dim // self.num_heads, masks[:2], need_weights),
+            attention=AttentionCall(head_size, masks[:2], need_weights, drops),
         )
         project = F.linear if choice.path == "stock" else linear
 
@@ -166,6 +180,13 @@ class MultiheadAttention(nn.MultiheadAttention):
         else:
             tokens = context.transpose(1, 2) if self.batch_first else context.permute(2, 0, 1, 3)
         return project(tokens.flatten(-2), parameters.out_weight, parameters.out_bias), weights
+
+    def _intercepted(self, inputs: Sequence[Tensor]) -> str | None:
+        return (
+            _interception.replaced(_interception.ATTENTION)
+            or _interception.function_mode()
+            or _interception.function_override((*inputs, *self._parameters.values()))
+        )
 
     def _core(
         self, query: Tensor, key: Tensor, value: Tensor, masks: Masks, need_weights: bool, kind: str
@@ -234,6 +255,12 @@ def _project_inputs(
     if len(weights) == 1:
         if inputs[0] is inputs[1] is inputs[2]:
             return project(inputs[0], weights[0], bias).chunk(3, dim=-1)
+        if inputs[1] is inputs[2]:  # as in stock, whose gradient of that input is rounded once
+            sizes = [weights[0].size(0) // 3 * parts for parts in (1, 2)]
+            query_weight, others_weight = weights[0].split(sizes)
+            query_bias, others_bias = (None, None) if bias is None else bias.split(sizes)
+            others = project(inputs[1], others_weight, others_bias).chunk(2, dim=-1)
+            return project(inputs[0], query_weight, query_bias), *others
         weights = weights[0].chunk(3)
     biases = (None,) * 3 if bias is None else bias.chunk(3)
     return [project(*operands) for operands in zip(inputs, weights, biases, strict=True)]

@@ -1,16 +1,21 @@
 """Speeding up a model that exists."""
 
 import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
 from . import _huggingface
 from ._attention import MultiheadAttention
+from ._classes import change_class
 from ._encoder import TransformerEncoder
+from ._fusion import read_parts
 from ._layer import TransformerEncoderLayer
 from ._norm import LayerNorm
+from ._passed_over import layers_passed_over
 from ._patches import unpatched
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -22,6 +27,7 @@ REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
     nn.TransformerEncoderLayer: TransformerEncoderLayer,
 }
 _ORIGINALS = {ours: stock for stock, ours in REPLACEMENTS.items()}
+HIDDEN = "the instance has a forward of its own"
 
 
 def convert(model: _Model, *, skip_padding: bool = False, save_memory: bool = False) -> _Model:
@@ -29,19 +35,62 @@ def convert(model: _Model, *, skip_padding: bool = False, save_memory: bool = Fa
 
     Only the class changes, so parameters, hooks and `state_dict` keys stay. A subclass keeps its
     class, and has its children converted, as does a class whose `forward` is patched. The keywords
-    turn those options on in every layer; none is turned off.
+    turn those options on in every layer; none is turned off. It warns of what it cannot do.
     """
-    check_model(model)
-    for module in model.modules():
-        if type(module) in REPLACEMENTS and unpatched(type(module).forward):
-            module.__class__ = REPLACEMENTS[type(module)]
-    layers: list[Any] = [m for m in model.modules() if isinstance(m, TransformerEncoderLayer)]
-    if conversion := _huggingface_conversion(model):
-        layers += conversion.convert(model)
-    for layer in layers:
-        layer.skip_padding = layer.skip_padding or skip_padding
-        layer.save_memory = layer.save_memory or save_memory
+    for message in convert_quietly(model, skip_padding=skip_padding, save_memory=save_memory):
+        warnings.warn(f"tileformer.convert {message}", stacklevel=2)
     return model
+
+
+def convert_quietly(model: nn.Module, **options: bool) -> list[str]:
+    """Returns what `convert` warns of."""
+    check_model(model)
+    hidden = [
+        module
+        for module in model.modules()
+        if type(module) in REPLACEMENTS
+        and unpatched(type(module).forward)
+        and not change_class(module, REPLACEMENTS[type(module)])
+    ]
+    for layer in model.modules():
+        if isinstance(layer, TransformerEncoderLayer):  # TorchScript sees no class attribute
+            layer.skip_padding, layer.save_memory = layer.skip_padding, layer.save_memory
+    conversion = _huggingface_conversion(model)
+    if conversion:
+        hidden += conversion.convert(model)
+    classes = known_classes(model)
+    left = layers_passed_over(model, classes) | dict.fromkeys(hidden, HIDDEN)
+    messages = [f"leaves {group}" for group in _by_class_and_reason(left)]
+    if not any(isinstance(module, tuple(classes.values())) for module in model.modules()):
+        messages.insert(0, f"found nothing to convert in {type(model).__name__}")
+    if _huggingface.has_its_modules(model) and not conversion:
+        messages.append(f"serves the layers of transformers {_huggingface.RELEASES} only")
+
+    for option in (name for name, is_asked in options.items() if is_asked):
+        obstacles = _turn_on(model, option)
+        if conversion:
+            obstacles |= conversion.turn_on(model, option)
+        if not obstacles and not left:
+            messages.append(f"found no layer for {option} in {type(model).__name__}")
+        unserved = {layer: reason for layer, reason in (obstacles | left).items() if reason}
+        messages += [f"cannot honour {option} in {g}" for g in _by_class_and_reason(unserved)]
+    return messages
+
+
+def _turn_on(model: nn.Module, option: str) -> dict[nn.Module, str | None]:
+    """Returns the layers, each with whatever now keeps the option from gaining anything."""
+    obstacles: dict[nn.Module, str | None] = {}
+    for layer in model.modules():
+        if isinstance(layer, TransformerEncoderLayer):
+            setattr(layer, option, True)
+            parts = read_parts(layer)
+            obstacles[layer] = parts if isinstance(parts, str) else None
+    return obstacles
+
+
+def _by_class_and_reason(reasons: Mapping[nn.Module, str]) -> Iterator[str]:
+    counts = Counter((type(module).__name__, reason) for module, reason in reasons.items())
+    return (f"{name} ({count}), because {reason}" for (name, reason), count in counts.items())
 
 
 def revert(model: _Model) -> _Model:
@@ -56,11 +105,17 @@ def revert(model: _Model) -> _Model:
         conversion.revert(model)
     for module, cls in classes:
         if cls in _ORIGINALS:
-            module.__class__ = _ORIGINALS[cls]
+            change_class(module, _ORIGINALS[cls])
         if type(module) is not cls:
             for option in ("skip_padding", "save_memory"):
                 module.__dict__.pop(option, None)
     return model
+
+
+def known_classes(model: nn.Module) -> dict[type[nn.Module], type[nn.Module]]:
+    """What `convert` turns in this model, each with the class that it becomes."""
+    conversion = _huggingface_conversion(model)
+    return REPLACEMENTS | (conversion.REPLACEMENTS if conversion else {})
 
 
 def check_model(model: object) -> None:
@@ -69,11 +124,7 @@ def check_model(model: object) -> None:
 
 
 def _huggingface_conversion(model: nn.Module) -> ModuleType | None:
-    if not _huggingface.has_its_modules(model):
-        return None
-    if not _huggingface.is_supported():
-        message = f"tileformer converts the layers of transformers {_huggingface.RELEASES} only"
-        warnings.warn(message, stacklevel=3)
+    if not (_huggingface.has_its_modules(model) and _huggingface.is_supported()):
         return None
     from ._huggingface import conversion
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _C, _kv_format
+from ._interception import through_operators
 from ._kv_format import FORMATS, HALF_DTYPES, HEAD_SIZES, RowFormat, format_of
 from ._operators import decode as operators
 from ._paths import choose, needs_gradient
@@ -77,7 +78,7 @@ def decode_attention(
 
 
 def _kernels() -> ModuleType:
-    return operators if torch.compiler.is_compiling() else _C
+    return operators if through_operators() else _C
 
 
 def softmax_scale(scale: float | None, head_size: int) -> float:

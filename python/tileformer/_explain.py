@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ._controls import changed
-from ._convert import REPLACEMENTS
+from ._convert import HIDDEN, known_classes
+from ._passed_over import layers_passed_over, why_not_converted
 from ._paths import Choice
-
-_FASTEST_FIRST = ("fused", "kernels", "composed", "stock")
-_DECIDING = (nn.TransformerEncoderLayer, nn.MultiheadAttention, nn.LayerNorm)
+from ._recomputation import FASTEST_FIRST
 
 
 class Row(NamedTuple):
@@ -33,7 +32,8 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     """Runs `model(*args, **kwargs)`, and reports the path that each module took, and why.
 
     A module that is called several times is reported with its slowest path. The children of a
-    fused layer are not called, and have no rows.
+    fused layer are not called, and have no rows. A transformer layer that is not tileformer's has
+    one, which says why.
     """
     with recorded_choices() as choices:
         model(*args, **kwargs)
@@ -47,7 +47,7 @@ def recorded_choices() -> Iterator[dict[int, Choice]]:
 
     def observe(module: nn.Module, choice: Choice) -> None:
         earlier = choices.get(id(module), choice)
-        choices[id(module)] = max(earlier, choice, key=lambda c: _FASTEST_FIRST.index(c.path))
+        choices[id(module)] = max(earlier, choice, key=lambda c: FASTEST_FIRST.index(c.path))
 
     with changed("observer", observe):
         yield choices
@@ -62,13 +62,35 @@ def table(lines: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
+def _is_a_stack(module: nn.Module) -> bool:
+    """Which makes no choice of its own."""
+    return any(isinstance(child, nn.ModuleList) for child in module.children())
+
+
 def _rows(model: nn.Module, choices: dict[int, Choice]) -> Iterator[Row]:
+    classes = known_classes(model)
+    ours, passed_over = tuple(classes.values()), layers_passed_over(model, classes)
+
+    def without_choice(module: nn.Module) -> Choice | None:
+        if module in passed_over:
+            reason = passed_over[module]
+        elif not isinstance(module, ours):
+            if not isinstance(module, (nn.MultiheadAttention, nn.LayerNorm)):
+                return None
+            reason = why_not_converted(module, classes)
+        elif "forward" in vars(module) and not _is_a_stack(module):
+            reason = f"tileformer's forward was not reached, and {HIDDEN}"
+        else:
+            return None
+        inside = (choices.get(id(child)) for child in module.modules())
+        has_kernels = any(choice is not None and choice.path != "stock" for choice in inside)
+        return Choice("composed" if has_kernels else "stock", reason)
+
     fused_away: set[int] = set()
     for name, module in model.named_modules():
         choice = choices.get(id(module))
-        is_ours = isinstance(module, tuple(REPLACEMENTS.values()))
-        if isinstance(module, _DECIDING) and not is_ours and id(module) not in fused_away:
-            choice = Choice("stock", "it is not one of tileformer's modules")
+        if choice is None and id(module) not in fused_away:
+            choice = without_choice(module)
         if choice is None:
             continue
         if choice.path == "fused":

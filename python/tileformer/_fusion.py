@@ -2,13 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as module_globals
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from ._attention import MultiheadAttention
+from ._interception import INSIDE_A_LAYER, LAYER_FORWARD, original, replaced
 from ._norm import LayerNorm
 from ._patches import forwards, unpatched
 from ._paths import unusual_tensor
@@ -31,11 +30,10 @@ _BLOCKS = {
     for name in ("_sa_block", "_ff_block")
 }
 _ACTIVATION_MODULES = forwards(nn.ReLU, nn.GELU, nn.SiLU)
-_ACTIVATION_FUNCTIONS: tuple[tuple[Any, str], ...] = (
-    (F.gelu, "gelu"),
-    (F.relu, "relu"),
-    (F.silu, "silu"),
-    (torch.relu, "relu"),
+_ACTIVATION_FUNCTIONS = tuple(
+    (function, path.split(".")[1])
+    for path in ("F.gelu", "F.relu", "F.silu", "torch.relu")
+    if (function := original(path)) is not None
 )
 _GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh"}
 
@@ -88,20 +86,38 @@ def read_parts(layer: nn.TransformerEncoderLayer) -> Parts | str:
     )
 
 
-def has_global_hooks() -> bool:
-    return bool(
+def watched_everywhere() -> str | None:
+    """What would see the inside of any layer, if its children were called."""
+    if (
         module_globals._global_forward_hooks
         or module_globals._global_forward_pre_hooks
         or module_globals._global_backward_hooks
         or module_globals._global_backward_pre_hooks
+    ):
+        return "a global module hook is registered"
+    return replaced(INSIDE_A_LAYER)
+
+
+def shows_attention_arguments(layer: nn.Module) -> bool:
+    """Whether code of the user's stands between a layer's forward and its attention's kernels."""
+    return bool(
+        watched_everywhere()
+        or replaced(LAYER_FORWARD)
+        or _is_overridden(layer, "_sa_block")
+        or difference(layer._modules.get("self_attn"), _CHILDREN["self_attn"])
     )
 
 
+def _is_overridden(layer: nn.Module, block: str) -> bool:
+    return block in layer.__dict__ or getattr(type(layer), block) is not _BLOCKS[block]
+
+
 def _why_called(layer: nn.Module, children: dict[str, Any]) -> str | None:
-    if has_global_hooks():
-        return "a global module hook is registered"
-    for name, block in _BLOCKS.items():
-        if name in layer.__dict__ or getattr(type(layer), name) is not block:
+    watcher = watched_everywhere() or replaced(LAYER_FORWARD)
+    if watcher is not None:
+        return watcher
+    for name in _BLOCKS:
+        if _is_overridden(layer, name):
             return f"{name} is overridden"
     for name, plain_classes in _CHILDREN.items():
         change = difference(children.get(name), plain_classes)

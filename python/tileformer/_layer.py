@@ -11,13 +11,14 @@ from . import _masks
 from ._attention import MultiheadAttention, token_shape
 from ._cache import KVCache
 from ._cached_forward import run_layer
-from ._fused import FusedLayer
+from ._fused import FusedLayer, fuse
 from ._fusion import Parts, read_parts
+from ._interception import LAYER_FORWARD, replaced, through_operators
 from ._masks import MaskNames, ScoreShape
 from ._nested import NestedTokens
 from ._norm import LayerNorm
-from ._padding import can_pack, run_packed, run_zeroed
-from ._paths import AttentionCall, choose
+from ._padding import can_pack, plan_packing, run_packed, run_zeroed
+from ._paths import choose
 from ._tracing import can_leave_graph, outside_graph, record_call, scripted_as
 
 _NAMES = MaskNames("src_key_padding_mask", "src_mask")
@@ -80,7 +81,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         padding = src_key_padding_mask
         hidden: Tensor | None = None
         if self.skip_padding and padding is not None:
-            hidden = padding.isneginf() if padding.is_floating_point() else padding
+            hidden = _masks.hidden_positions(padding)
             hidden = (hidden if self.self_attn.batch_first else hidden.t()).unsqueeze(-1)
         x = src if hidden is None else src.masked_fill(hidden, 0.0)
         if self.norm_first:
@@ -101,6 +102,8 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         *,
         cache: KVCache | None = None,
     ) -> Tensor:
+        if not isinstance(self, TransformerEncoderLayer):  # see is_left_to_stock
+            return type(self).forward(self, src, src_mask, src_key_padding_mask, is_causal)
         if cache is not None:
             return run_layer(self, src, src_key_padding_mask, is_causal, cache)
         if isinstance(src, Proxy):
@@ -122,8 +125,8 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
 
         if padding is None or not self.skip_padding:
             return run(src)
-        if fused and can_pack(fused):
-            return run_packed([fused], src, padding)
+        if fused and can_pack():
+            return run_packed([fused], src, plan_packing(self, fused, src, padding))
         return run_zeroed(run, src, padding, getattr(self.self_attn, "batch_first", False), _NAMES)
 
     def _fuse(
@@ -144,25 +147,16 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         masks = _masks.arrange(
             ScoreShape(batch, heads, length, length), padding, general, _NAMES, is_causal=is_causal
         )
-        choice = choose(
-            src,
-            (padding, general),
-            module=self,
-            attention=AttentionCall(attention.embed_dim // heads, masks[:2]),
-            path="fused",
-        )
-        if choice.path == "stock":
-            return None
-        return FusedLayer(parts, masks, choice.attention, self.norm_first, self.save_memory)
+        return fuse(self, parts, src, masks, self.norm_first)
 
     def _run_nested(
         self, parts: Parts | str, src: Tensor, masks: Sequence[Tensor | None], is_causal: bool
     ) -> Tensor:
-        nested = NestedTokens(src, *masks)
+        nested = NestedTokens(self, src, *masks)
         if not getattr(self.self_attn, "batch_first", True):
             raise AssertionError("a NestedTensor src needs batch_first=True")
         fused = self._fuse(parts, nested.tokens, None, None, is_causal)
-        if fused and fused.takes_packed_tokens:
+        if fused and not through_operators():
             return nested.nest(fused.run(nested.tokens[None], nested.sequences())[0])
         if isinstance(parts, str):  # hooks get what stock would give them
             return self._call_children(src.contiguous(), None, None, is_causal)
@@ -183,6 +177,8 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
             length = x.size(-2 if getattr(attention, "batch_first", False) else 0)
             general = _masks.causal_mask(length, length, x)
         padding, general = _masks.additive(padding, x.dtype), _masks.additive(general, x.dtype)
+        if replaced(LAYER_FORWARD) is not None:
+            return super().forward(x, general, padding, is_causal)
         if self.norm_first:
             x = x + self._sa_block(self.norm1(x), general, padding, is_causal=is_causal)
             return x + self._ff_block(self.norm2(x))

@@ -46,7 +46,8 @@ def check_dtypes(
             raise AssertionError(
                 f"only bool and floating types of {name} are supported, but it is {mask.dtype}"
             )
-        if mask.dtype is torch.float64 or autocast_dtype(input.device.type) is None:
+        autocast = autocast_dtype(input.device.type)  # which casts every type but float64
+        if autocast is None or (mask.dtype is torch.float64 and autocast is not torch.float64):
             raise RuntimeError(
                 f"{name} is {mask.dtype}, but must be bool, float32 or the input's {input.dtype}"
             )
@@ -89,7 +90,7 @@ def arrange(
             f"{names.general} has shape {tuple(general.shape)}, "
             f"but must have {shared} or {per_head}"
         )
-    if is_causal and padding is None and not need_weights and not general.requires_grad:
+    if is_causal and padding is None and not need_weights:
         return Masks(None, None, True)
     leading = (1, 1) if general.dim() == 2 else (batch, shape.heads)
     return Masks(padding, general.view(*leading, *shared), False)
@@ -100,6 +101,16 @@ def additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     if mask is None or mask.dtype is not torch.bool:
         return mask
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, float("-inf"))
+
+
+def hidden_positions(padding: Tensor) -> Tensor:
+    """A finite value is a bias, and hides nothing."""
+    return padding.isneginf() if padding.is_floating_point() else padding
+
+
+def beyond_lengths(starts: Tensor, longest: int) -> Tensor:
+    """The padding mask, [batch, 1, 1, longest], of the sequences that begin at these offsets."""
+    return torch.arange(longest, device=starts.device) >= starts.diff().view(-1, 1, 1, 1)
 
 
 def causal_mask(queries: int, keys: int, like: Tensor) -> Tensor:

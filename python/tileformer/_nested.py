@@ -5,11 +5,9 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from ._readback import LastReadback
-
-_offsets: LastReadback[Tensor] = LastReadback()
+from ._readback import read_once
 
 
 class Sequences(NamedTuple):
@@ -22,7 +20,7 @@ class Sequences(NamedTuple):
 class NestedTokens:
     """A NestedTensor of [batch, lengths, width], as one matrix of `tokens`."""
 
-    def __init__(self, nested: Tensor, *masks: Tensor | None) -> None:
+    def __init__(self, module: nn.Module, nested: Tensor, *masks: Tensor | None) -> None:
         if nested.dim() != 3:
             raise AssertionError(f"a NestedTensor input must have 3 axes, but has {nested.dim()}")
         if any(mask is not None for mask in masks):
@@ -32,7 +30,7 @@ class NestedTokens:
         self._nested = nested = nested.contiguous()
         if nested.layout is torch.jagged:
             offsets = nested.offsets()  # type: ignore[attr-defined]
-            self._starts = _offsets.get(offsets, offsets.cpu)
+            self._starts = read_once(module, offsets, offsets.cpu)
             values = nested.values()
         else:
             self._starts = F.pad(nested._nested_tensor_size()[:, 0].cumsum(0), (1, 0))
@@ -65,7 +63,7 @@ class NestedTokens:
 
     def run_padded(self, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """Calls `function(padded, padding_mask)` on [batch, length, width]; nests the result."""
-        real = torch.arange(self._longest()) < self._starts.diff()[:, None]
+        real = torch.arange(self._longest(), device="cpu") < self._starts.diff()[:, None]
         rows = self._upload(real.flatten().nonzero()[:, 0])
         padded = self.tokens.new_zeros(real.numel(), self.tokens.size(1))
         padded = padded.index_copy(0, rows, self.tokens).unflatten(0, real.shape)

@@ -5,8 +5,9 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from ._autograd.norm import layer_norm
+from ._interception import NORM, NORM_FORWARD, replaced
 from ._nested import NestedTokens
-from ._paths import choose
+from ._paths import choose, is_left_to_stock
 from ._tracing import record_call, scripted_as
 
 
@@ -20,14 +21,16 @@ class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, Proxy):
             return record_call(self, LayerNorm, input)
+        if is_left_to_stock(self, LayerNorm, NORM_FORWARD, input):
+            return nn.LayerNorm.forward(self, input)
         is_nested_tokens = input.is_nested and input.dim() == 3 and input.is_contiguous()
         if is_nested_tokens and len(self.normalized_shape) == 1:
-            nested = NestedTokens(input)
+            nested = NestedTokens(self, input)
             return nested.nest(self._normalise(nested.tokens))
         return self._normalise(input)
 
     def _normalise(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
-        on_stock = choose(input, (weight, bias), module=self).path == "stock"
-        normalise = F.layer_norm if on_stock else layer_norm
+        choice = choose(input, (weight, bias), module=self, stock_because=replaced(NORM))
+        normalise = F.layer_norm if choice.path == "stock" else layer_norm
         return normalise(input, self.normalized_shape, weight, bias, self.eps)

@@ -3,45 +3,49 @@
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import _C, _masks
 from ._autograd.packing import pack, unpack
 from ._fused import FusedLayer
+from ._interception import through_operators
 from ._masks import MaskNames, Masks, ScoreShape
 from ._nested import Sequences
-from ._readback import LastReadback
-
-_plans: LastReadback[_C.PackingPlan] = LastReadback()
+from ._readback import read_once
 
 
-def can_pack(layer: FusedLayer) -> bool:
-    """No graph can hold the host sync, nor a token count that later masks would change."""
-    return (
-        layer.takes_packed_tokens
-        and not torch.compiler.is_compiling()
-        and not torch.cuda.is_current_stream_capturing()
-    )
+def can_pack() -> bool:
+    """No graph can hold the host sync, nor a token count that later masks would change.
+
+    The operators, which a mode must see, take no packed tokens either.
+    """
+    return not (through_operators() or torch.cuda.is_current_stream_capturing())
 
 
-def run_packed(layers: Sequence[FusedLayer], src: Tensor, padding: Tensor) -> Tensor:
-    """The layers have the same masks and layout. `padding` is the mask as the caller gave it."""
-    masks, batch_first = layers[0].masks, layers[0].parts.attention.batch_first
-    arranged = masks.padding
+def plan_packing(
+    asker: nn.Module, layer: FusedLayer, src: Tensor, padding: Tensor
+) -> _C.PackingPlan:
+    """`padding` is the mask as the caller gave it, by which other layers will know it."""
+    arranged = layer.masks.padding
     assert arranged is not None
     if padding.device != src.device:
         raise RuntimeError(
             f"src_key_padding_mask is on {padding.device}, "
             f"but must be on the input's device, {src.device}"
         )
-    plan = _plans.get(padding, lambda: _C.plan_packing(arranged))
-    if plan.tokens == arranged.numel():
+    return read_once(asker, padding, lambda: _C.plan_packing(arranged))
+
+
+def run_packed(layers: Sequence[FusedLayer], src: Tensor, plan: _C.PackingPlan) -> Tensor:
+    """The layers have the same masks and layout."""
+    masks, batch_first = layers[0].masks, layers[0].parts.attention.batch_first
+    if plan.tokens == plan.ranks.numel():
         for layer in layers:
             src = layer.run(src)
         return src
 
     unbatched = src.dim() == 2
-    tokens = pack(src[None] if unbatched else src, plan, batch_first or unbatched, arranged)
+    tokens = pack(src[None] if unbatched else src, plan, batch_first or unbatched, masks.padding)
     masks, sequences = _among_real_tokens(masks, plan), Sequences(plan.starts, plan.longest)
     for layer in layers:
         tokens = layer._replace(masks=masks).run(tokens, sequences)
@@ -51,7 +55,9 @@ def run_packed(layers: Sequence[FusedLayer], src: Tensor, padding: Tensor) -> Te
 
 def _among_real_tokens(masks: Masks, plan: _C.PackingPlan) -> Masks:
     """The masks in the plan's order of sequences, with each one's real tokens first."""
-    padding, general = masks.padding if plan.biased else None, masks.general
+    assert masks.padding is not None
+    padding = masks.padding if plan.biased or masks.padding.requires_grad else None
+    general = masks.general
     if padding is None and general is None:
         return Masks(None, None, masks.causal)
     order, longest = plan.order, plan.longest
@@ -85,6 +91,6 @@ def run_zeroed(
     by_batch = src if batch_first or src.dim() == 2 else src.transpose(0, 1)
     batch, length = by_batch.size(0) if src.dim() == 3 else None, by_batch.size(-2)
     _masks.arrange(ScoreShape(batch, 1, length, length), padding, None, names, is_causal=False)
-    hidden = padding if padding.dtype is torch.bool else padding.isneginf()
+    hidden = _masks.hidden_positions(padding)
     hidden = (hidden if by_batch is src else hidden.T)[..., None]
     return function(src.masked_fill(hidden, 0.0)).masked_fill(hidden, 0.0)

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 
-from . import _C, _build
+from . import _C, _build, _interception
 from ._controls import settings
+from ._recomputation import settle_path
 from ._tracing import is_exporting_onnx, untraced, warn
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -24,11 +25,12 @@ class Choice(NamedTuple):
 
 
 class AttentionCall(NamedTuple):
-    """What the kind of attention depends on, besides the dtype."""
+    """What the kind of attention depends on, besides the dtype; and whether dropout is on."""
 
     head_size: int
     masks: Iterable[Tensor | None]
     need_weights: bool = False
+    drops: bool = False  # at any site of the call
 
 
 def choose(
@@ -38,13 +40,15 @@ def choose(
     module: nn.Module | None = None,
     attention: AttentionCall | None = None,
     unfused_because: str | None = None,
+    stock_because: str | None = None,
     path: str = "kernels",
 ) -> Choice:
     """Decides every call: `path` if nothing is in the way. Enforces `strict`, and feeds `explain`.
 
-    `others` are the call's remaining tensors. `unfused_because` is what keeps a layer from fusing.
+    `others` are the call's remaining tensors. `unfused_because` is what keeps a layer from fusing,
+    and `stock_because` what intercepts a function that the kernels would stand in for.
     """
-    obstacle = _obstacle(input, others)
+    obstacle = _obstacle(input, others, stock_because)
     if obstacle is not None:
         reason, unasked = obstacle
         _depart(f"using stock PyTorch, because {reason}", unasked=unasked)
@@ -56,9 +60,26 @@ def choose(
     else:
         kind, reason = _attention_kind(input, attention)
         choice = Choice(path, reason, kind)
+    drops = attention is not None and attention.drops
+    if module is not None and (drops or unfused_because is not None) and input.is_cuda:
+        settled = settle_path(module, input.get_device(), choice.path, drops)
+        if settled != choice.path:
+            choice = Choice(settled, "checkpointing is repeating a call that took this path")
     if settings.observer is not None and module is not None:
         settings.observer(module, choice)
     return choice
+
+
+def is_left_to_stock(
+    module: nn.Module, cls: type[nn.Module], stock_forward: _interception.Watched, input: Tensor
+) -> bool:
+    """Whether the `forward` of `cls` must hand this call to that of its `torch.nn` class."""
+    if not isinstance(module, cls):  # it was reverted, under a wrapper that still holds the method
+        return True
+    reason = _interception.replaced(stock_forward)
+    if reason is not None:
+        choose(input, module=module, stock_because=reason)
+    return reason is not None
 
 
 def autocast_dtype(device_type: str = "cuda") -> torch.dtype | None:
@@ -73,6 +94,19 @@ def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
             if tensor is not None and tensor.requires_grad:
                 return True
     return False
+
+
+def can_read_back(tensor: Tensor) -> bool:
+    """Whether the tensor has values now, and no graph is being made that would hold them fixed."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or _is_making_fx_graph()
+        or torch._C._are_functorch_transforms_active()
+        or tensor.is_meta
+        or unusual_tensor((tensor,))
+        or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
 
 
 def unusual_tensor(tensors: Iterable[Tensor | None]) -> str | None:
@@ -130,7 +164,9 @@ def _why_not_tiled(dtype: torch.dtype, call: AttentionCall) -> str | None:
     return None
 
 
-def _obstacle(input: Tensor, others: Iterable[Tensor | None]) -> tuple[str, bool] | None:
+def _obstacle(
+    input: Tensor, others: Iterable[Tensor | None], intercepted: str | None
+) -> tuple[str, bool] | None:
     """Why the kernels cannot run, and whether that would surprise a user with a GPU."""
     if settings.stock_only:
         return "compare is running the stock side", False
@@ -147,7 +183,15 @@ def _obstacle(input: Tensor, others: Iterable[Tensor | None]) -> tuple[str, bool
         return "a torch.func transform or forward-mode AD is active", True
     if input.dtype not in KERNEL_DTYPES:
         return f"the input is {input.dtype}, not float32, bfloat16 or float16", True
-    reason = unusual_tensor((input, *others)) or _missing_kernels(input.get_device())
+    if (autocast := autocast_dtype()) is not None and autocast not in KERNEL_DTYPES:
+        return f"autocast's dtype is {autocast}, not float32, bfloat16 or float16", True
+    reason = (
+        unusual_tensor((input, *others))
+        or intercepted
+        or _interception.function_mode()
+        or _interception.dispatch_mode()
+        or _missing_kernels(input.get_device())
+    )
     return None if reason is None else (reason, True)
 
 
@@ -182,11 +226,11 @@ def _depart(message: str, *, unasked: bool) -> None:
     if settings.strict:
         raise RuntimeError(f"tileformer.strict() forbids {message}")
     if unasked:
-        _warn_once(message)
+        warn_once(message)
 
 
 @untraced
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
         warn(f"tileformer is {message}", 5)

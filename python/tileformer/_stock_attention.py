@@ -18,26 +18,28 @@ def attend(
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """On [batch, heads, length, size] tensors. Returns the context, and the weights if needed."""
-    biases = [_bias(mask, query) for mask in (masks.general, masks.padding) if mask is not None]
-    if masks.causal and (biases or need_weights):
-        biases.append(causal_mask(query.size(2), key.size(2), query))
-    bias = sum(biases[1:], biases[0]) if biases else None
-    if not need_weights:
-        causal = masks.causal and bias is None
-        context = F.scaled_dot_product_attention(
-            query, key, value, bias, dropout, causal, scale=scale
-        )
-        return context, None
+    if need_weights:
+        weights = probabilities(query, key, masks, scale).to(weights_dtype(query))
+        weights = F.dropout(weights, dropout)
+        return weights @ value, weights
+    only_causal = masks.causal and masks.padding is None and masks.general is None
+    bias = None if only_causal else _summed(masks, query, key)
+    context = F.scaled_dot_product_attention(
+        query, key, value, bias, dropout, only_causal, scale=scale
+    )
+    return context, None
 
+
+def probabilities(query: Tensor, key: Tensor, masks: Masks, scale: float | None) -> Tensor:
+    """In float32 or wider."""
     scores = (query * (query.size(3) ** -0.5 if scale is None else scale)) @ key.mT
+    bias = _summed(masks, query, key)
     if bias is not None:
         scores = scores + bias
-    # Unlike softmax, this gives zeros for a row that is wholly masked.
-    weights = torch.ops.aten._safe_softmax(
-        scores, -1, torch.promote_types(scores.dtype, torch.float32)
-    )
-    weights = F.dropout(weights.to(weights_dtype(query)), dropout)
-    return weights @ value, weights
+    # Unlike softmax, this gives zeros for a row that is wholly masked. Given a dtype of its own to
+    # widen to, it has no backward for float16 on the CPU.
+    wide = torch.promote_types(scores.dtype, torch.float32)
+    return torch.ops.aten._safe_softmax(scores.to(wide), -1)
 
 
 def as_stock_weights(weights: Tensor) -> Tensor:
@@ -52,11 +54,19 @@ def weights_dtype(query: Tensor) -> torch.dtype:
     return query.dtype
 
 
+def _summed(masks: Masks, query: Tensor, key: Tensor) -> Tensor | None:
+    biases = [_bias(mask, query) for mask in (masks.general, masks.padding) if mask is not None]
+    if masks.causal:
+        biases.append(causal_mask(query.size(2), key.size(2), query))
+    return sum(biases[1:], biases[0]) if biases else None
+
+
 def _bias(mask: Tensor, query: Tensor) -> Tensor:
     bias = additive(mask, query.dtype)
     assert bias is not None
     if bias.dtype is query.dtype or autocast_dtype(query.device.type) is None:
         return bias
     # Autocast would round a large finite value to -inf.
-    limits = torch.finfo(query.dtype)
-    return torch.where(bias.isinf(), bias, bias.clamp(limits.min, limits.max)).to(query.dtype)
+    limit = min(torch.finfo(query.dtype).max, torch.finfo(bias.dtype).max)
+    wide = bias.to(torch.promote_types(bias.dtype, torch.float32))
+    return torch.where(bias.isinf(), wide, wide.clamp(-limit, limit)).to(query.dtype)

@@ -25,6 +25,12 @@ def warn(message: str, stacklevel: int) -> None:
 
 
 @untraced
+def is_exporting() -> bool:
+    """Traced, PyTorch's own function says so under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
+@untraced
 def is_exporting_onnx() -> bool:
     return torch.onnx.is_in_onnx_export()
 

@@ -17,6 +17,7 @@ from ._autograd import softmax as _softmax
 from ._autograd import transform as _transform
 from ._decode import decode_attention, dequantize_kv, quantize_kv
 from ._paths import choose as _choose
+from ._reference import kernels as _reference
 from ._sdpa import scaled_dot_product_attention
 
 __all__ = [
@@ -79,12 +80,7 @@ def transform_0213(x: _Tensor, heads: int, count: int = 1, bias: _Tensor | None 
         if bias.shape != x.shape[2:]:
             raise ValueError(f"bias has shape {tuple(bias.shape)}, but must have ({x.size(2)},)")
         bias = bias.to(x.dtype)
-    if not _on_stock(x, bias):
-        return _transform.to_heads(x, heads, count, bias)
-    split = (x if bias is None else x + bias).unflatten(
-        2, (count, heads, x.size(2) // count // heads)
-    )
-    return split.permute(2, 0, 3, 1, 4).clone(memory_format=_torch.contiguous_format)
+    return (_reference if _on_stock(x, bias) else _transform).to_heads(x, heads, count, bias)
 
 
 def transform4d_0213(x: _Tensor) -> _Tensor:
@@ -93,10 +89,7 @@ def transform4d_0213(x: _Tensor) -> _Tensor:
         raise ValueError(
             f"x has shape {tuple(x.shape)}, but must be [count, B, H, S, N] or [B, H, S, N]"
         )
-    by_head = x if x.dim() == 5 else x[None]
-    if not _on_stock(x):
-        return _transform.to_tokens(by_head)
-    return by_head.permute(1, 3, 0, 2, 4).clone(memory_format=_torch.contiguous_format).flatten(2)
+    return (_reference if _on_stock(x) else _transform).to_tokens(x if x.dim() == 5 else x[None])
 
 
 def attention_scores(q: _Tensor, k: _Tensor, scale: float) -> _Tensor:

@@ -88,23 +88,39 @@ def check_module(stock, *inputs, autocast=None, ours=None, stock_arguments=None,
     assert_accurate(results, peer, exact, autocast or inputs[0].dtype)
 
 
-def run_reading_gate(stock, x, autocast=None, **arguments):
+def run_reading_gate(stock, x, autocast=None, skip_padding=False, **arguments):
     """Our results, and for ReLU the units that passed, from what the forward saved."""
-    hidden_shape = (*x.shape[:-1], stock.linear1.out_features)
-    gate = None
+    saved, ours = [], tileformer.convert(converted(stock), skip_padding=skip_padding)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        results = run_module(ours, x, autocast=autocast, **arguments)
+    if stock.activation is not F.relu:
+        return results, None
+    trace, hidden = saved[-5], stock.linear1.out_features  # it comes before the two norms' four
+    if trace.dtype is torch.int32:  # a narrow block's bits, [words, tokens]
+        bits = trace.T[..., None] >> torch.arange(32, dtype=torch.int32, device=x.device) & 1
+        trace = bits.flatten(1)[:, :hidden]
+    places = replay.Places(stock, x, arguments["src_key_padding_mask"] if skip_padding else None)
+    return results, places.of_tokens((trace > 0).float().reshape(-1, hidden)).bool()
 
-    def watch_saved(tensor):
-        nonlocal gate
-        if tensor.shape == hidden_shape:
-            gate = tensor > 0
-        elif tensor.dtype is torch.int32 and tensor.shape[1:] == (x[..., 0].numel(),):
-            bits = tensor.T[..., None] >> torch.arange(32, dtype=torch.int32, device=x.device) & 1
-            gate = bits.flatten(1)[:, : hidden_shape[-1]].bool().reshape(hidden_shape)
-        return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(watch_saved, lambda tensor: tensor):
-        results = run_module(converted(stock), x, autocast=autocast, **arguments)
-    return results, gate
+def replayed_sides(stock, x, seed, gate, autocast=None, skipped=None, **arguments):
+    """Stock's results with the kernels' dropout masks; then in float64 with our gate, and its own.
+
+    `skipped` is the padding mask, if we packed the tokens.
+    """
+    stock_gates = []
+
+    def exact(gate):
+        layer = copy.deepcopy(replaying).double()
+        if stock.activation is F.relu:
+            layer.activation = lambda hidden: hidden * gate
+        return run_module(layer, x, cast=torch.float64, **arguments)
+
+    with stock_training_path(), _replaying_dropout(stock, x, seed, skipped) as replaying:
+        with replaying.linear1.register_forward_hook(lambda _, __, y: stock_gates.append(y > 0)):
+            peer = run_module(replaying, x, autocast=autocast, **arguments)
+        reference = exact(gate)
+        return peer, reference, exact(*stock_gates) if gate is not None else dict(reference)
 
 
 def check_with_replay(stock, x, autocast=None, units=None, **arguments):
@@ -114,18 +130,7 @@ def check_with_replay(stock, x, autocast=None, units=None, **arguments):
     """
     seed = replay.next_seed()
     results, gate = run_reading_gate(stock, x, autocast, **arguments)
-    stock_gates = []
-
-    def exact(gate):
-        layer = copy.deepcopy(replaying).double()
-        if stock.activation is F.relu:
-            layer.activation = lambda hidden: hidden * gate
-        return run_module(layer, x, cast=torch.float64, **arguments)
-
-    with stock_training_path(), _replaying_dropout(stock, x, seed) as replaying:
-        with replaying.linear1.register_forward_hook(lambda _, __, y: stock_gates.append(y > 0)):
-            peer = run_module(replaying, x, autocast=autocast, **arguments)
-        references = exact(gate), exact(*stock_gates)
+    peer, *references = replayed_sides(stock, x, seed, gate, autocast, **arguments)
     for name, unit in (units or {}).items():
         for tensors in (results, peer, *references):
             tensors[name] = tensors[name].double() / unit
@@ -133,24 +138,20 @@ def check_with_replay(stock, x, autocast=None, units=None, **arguments):
 
 
 @contextlib.contextmanager
-def _replaying_dropout(stock, x, seed):
-    layer = copy.deepcopy(stock)
+def _replaying_dropout(stock, x, seed, skipped):
+    layer, places = copy.deepcopy(stock), replay.Places(stock, x, skipped)
     sites = {
-        "dropout1": ("attention_output", x.shape),
-        "dropout": ("activation", (*x.shape[:-1], layer.linear1.out_features)),
-        "dropout2": ("feed_forward_output", x.shape),
+        "dropout1": ("attention_output", x.size(-1)),
+        "dropout": ("activation", layer.linear1.out_features),
+        "dropout2": ("feed_forward_output", x.size(-1)),
     }
-    for name, (site, shape) in sites.items():
+    for name, (site, width) in sites.items():
         child = getattr(layer, name)
-        factors = replay.dropout_factors(site, child.p * child.training, seed, shape)
-        setattr(layer, name, replay.Replayed(factors))
+        factors = replay.dropout_factors(site, child.p * child.training, seed, (places.rows, width))
+        setattr(layer, name, replay.Replayed(places.of_tokens(factors)))
     attention = layer.self_attn
-    batch, length = x.shape[:2] if attention.batch_first else x.shape[1::-1]
-    factors = replay.dropout_factors(
-        "attention",
-        attention.dropout * attention.training,
-        seed,
-        (batch, attention.num_heads, length, length),
-    )
+    scores = places.batch, attention.num_heads, places.longest, places.longest
+    rate = attention.dropout * attention.training
+    factors = places.of_scores(replay.dropout_factors("attention", rate, seed, scores))
     with mock.patch.object(F, "scaled_dot_product_attention", replay.attention_with(factors)):
         yield layer

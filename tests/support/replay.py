@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 
 from tileformer import _C
 
@@ -17,6 +18,32 @@ def dropout_factors(site, rate, seed, shape):
     """0, or the survivors' scale. Every kernel takes a mask by row and column of its matrix."""
     ones = torch.ones(shape, device="cuda")
     return _C.activation_forward(ones, None, "identity", site, rate, seed)
+
+
+class Places:
+    """From the rows that the kernels work on to the positions of `x`, whose `padding` they skip."""
+
+    def __init__(self, layer, x, padding):
+        self.leading, self.batch_first = x.shape[:-1], layer.self_attn.batch_first or x.dim() == 2
+        sizes = (1, *self.leading)[-2:]
+        self.batch, self.longest = sizes if self.batch_first else sizes[::-1]
+        self.rows, self.plan = self.batch * self.longest, None
+        if padding is not None:
+            plan = _C.plan_packing(padding.detach().reshape(self.batch, 1, 1, self.longest))
+            if plan.tokens < self.rows:
+                self.rows, self.longest, self.plan = plan.tokens, plan.longest, plan
+
+    def of_tokens(self, rows):
+        if self.plan is not None:
+            rows = _C.unpack_tokens(rows[None], self.plan, self.batch_first)
+        return rows.reshape(*self.leading, rows.size(-1))
+
+    def of_scores(self, scores):
+        if self.plan is None:
+            return scores
+        # Padding has rank -1, and so takes the last row and column, which are added for it.
+        scores, ranks = F.pad(scores[self.plan.order.argsort()], (0, 1, 0, 1)), self.plan.ranks
+        return torch.stack([s[:, r][:, :, r] for s, r in zip(scores, ranks.long(), strict=True)])
 
 
 def attention_with(factors):

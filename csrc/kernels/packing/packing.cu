@@ -21,6 +21,11 @@ __device__ __forceinline__ float bias_of(const ScoreMask& mask, int64_t batch, i
   return bias;
 }
 
+__device__ __forceinline__ int rank_of(const MoveParams& p, int64_t batch, int64_t position) {
+  if (p.ranks != nullptr) return p.ranks[batch * p.length + position];
+  return position < p.first_rows[batch + 1] - p.first_rows[batch] ? position : -1;
+}
+
 }  // namespace
 
 // A warp walks along one sequence.
@@ -53,7 +58,7 @@ __global__ void __launch_bounds__(kThreads) move_tokens(const MoveParams p) {
   const int64_t token = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (token >= p.batch * p.length) return;
   const int64_t batch = token / p.length, position = token - batch * p.length;
-  const int rank = p.ranks[token];
+  const int rank = rank_of(p, batch, position);
   if (!kUnpack && p.padding.data != nullptr && threadIdx.x == 0) {
     const float bias = bias_of(p.padding, batch, position);
     const bool as_ranked = rank < 0   ? bias == -INFINITY
@@ -62,7 +67,7 @@ __global__ void __launch_bounds__(kThreads) move_tokens(const MoveParams p) {
     if (!as_ranked) p.stale[batch] = 1;
   }
   if (!kUnpack && rank < 0) return;
-  const bool stale = kUnpack && p.stale[batch] != 0;
+  const bool stale = kUnpack && p.stale != nullptr && p.stale[batch] != 0;
   Piece filler;
   memset(&filler, stale ? 0xff : 0, sizeof(filler));  // all ones are NaN in every type
 

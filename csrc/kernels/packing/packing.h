@@ -29,12 +29,13 @@ struct MoveParams {
   int64_t length = 0;
   bool batch_first = true;  // of the padded tokens
   int64_t token_bytes = 0;  // even
+  // Without ranks, each sequence's real tokens come first, and end at the next of `first_rows`.
   const int32_t* ranks = nullptr;
   const int32_t* first_rows = nullptr;  // [batch]: where each sequence starts among the packed
   void* padded = nullptr;               // both are contiguous and 16-byte aligned
   void* packed = nullptr;
-  // [batch]. Packing marks the sequences whose mask has changed since they were ranked, and
-  // unpacking fills them with NaN.
+  // Optional, [batch]. Packing marks the sequences whose mask has changed since they were ranked,
+  // and unpacking fills them with NaN.
   int32_t* stale = nullptr;
   ScoreMask padding;    // optional: the mask as it is now
   bool biased = false;  // as it was then

@@ -59,6 +59,12 @@ Call::Call(const Tensor& tokens, const Arguments& arguments, const Options& opti
       tokens_(row_count(tokens)) {
   for (int i = 0; i < kParameterCount; ++i) parameters_.at(i) = dense(arguments.parameters.at(i));
   check(tokens);
+  if (branch_dtype_ == at::kFloat) {  // such GEMMs take no other bias, and autocast allows any
+    for (const Parameter weight : kWeights) {
+      Tensor& bias = parameters_.at(weight + 1);
+      if (bias.defined() && bias.scalar_type() != at::kFloat) bias = bias.to(at::kFloat);
+    }
+  }
   narrow_ = is_narrow(branch_dtype_, tokens_, tokens.size(2), parameter(kUpWeight).size(0));
 }
 

@@ -43,6 +43,8 @@ class Call {
   const Options& options() const { return options_; }
   const Tensor& parameter(Parameter index) const { return parameters_.at(index); }
   const AttentionSetting& attention() const { return attention_; }
+  const Tensor& starts() const { return starts_; }  // absent unless the tokens are packed
+  int64_t tokens() const { return tokens_; }
   bool tiled() const { return options_.attention != AttentionKind::kMaterialised; }
   bool narrow() const { return narrow_; }  // the feed-forward block stays on chip
 

@@ -1,4 +1,4 @@
-// The layer's two passes as operators for torch.compile, which draws the seed and records the
+// The layer's passes as operators for torch.compile, which draws the seed and records the
 // gradient itself. `_operators/layer.py` has their schemas. They are in C++ so that a compiled
 // graph does not go back into Python for them.
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
@@ -12,7 +12,7 @@
 namespace tileformer::layer {
 namespace {
 
-// Takes an operator's arguments from the stack. Both operators open with the same ones.
+// Takes an operator's arguments from the stack. All of them open with the same ones.
 class OperatorCall {
  public:
   OperatorCall(const c10::OperatorHandle& op, c10::Stack& stack)
@@ -54,6 +54,11 @@ class OperatorCall {
   Options options;
   int64_t gate_words = 0;
 };
+
+void inference_operator(const c10::OperatorHandle& op, c10::Stack* stack) {
+  const OperatorCall call(op, *stack);
+  torch::jit::push(*stack, std::get<0>(forward(call.tokens, call.arguments, call.options, false)));
+}
 
 void forward_operator(const c10::OperatorHandle& op, c10::Stack* stack) {
   OperatorCall call(op, *stack);
@@ -110,12 +115,14 @@ int64_t narrow_gate_words(at::Device device, ScalarType dtype, int64_t tokens, i
 
 TORCH_LIBRARY_IMPL(tileformer, CUDA, library) {
   using torch::CppFunction;
+  library.impl("encoder_layer_inference", CppFunction::makeFromBoxedFunction<inference_operator>());
   library.impl("encoder_layer_forward", CppFunction::makeFromBoxedFunction<forward_operator>());
   library.impl("encoder_layer_backward", CppFunction::makeFromBoxedFunction<backward_operator>());
 }
 
-// A backward through either of them alone raises: `encoder_layer` is the differentiable one.
+// A backward through any of them alone raises: `encoder_layer` is the differentiable one.
 TORCH_LIBRARY_IMPL(tileformer, Autograd, library) {
+  library.impl("encoder_layer_inference", torch::autograd::autogradNotImplementedFallback());
   library.impl("encoder_layer_forward", torch::autograd::autogradNotImplementedFallback());
   library.impl("encoder_layer_backward", torch::autograd::autogradNotImplementedFallback());
 }

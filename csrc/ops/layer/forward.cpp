@@ -56,7 +56,7 @@ class Forward {
     NormInputs second = call_.narrow() ? narrow_block(residual, operand)
                                        : joined(feed_forward(residual, std::move(operand)));
     if (renormalises) {
-      second.stream_norm = {static_cast<const RowStatistics*>(address(saved_[kNorm1Statistics])),
+      second.stream_norm = {pointer_to<RowStatistics, float>(saved_[kNorm1Statistics]),
                             any_vector(call_.parameter(kNorm1Weight)),
                             any_vector(call_.parameter(kNorm1Bias))};
     }

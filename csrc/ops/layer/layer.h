@@ -2,7 +2,9 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <tuple>
+#include <vector>
 
 #include "common/activation.h"
 #include "ops/attention_setting.h"
@@ -73,7 +75,7 @@ struct Arguments {
   MaybeParameters parameters;
   MaybeMasks masks;
   // For packed tokens, which are [1, tokens, width]: int32, [batch + 1]. Positions in the masks
-  // then count within each sequence.
+  // then count within each sequence. Materialised attention needs a mask that hides the rest.
   MaybeTensor starts;
   MaybeTensor seed;
 };
@@ -90,6 +92,16 @@ Gradients backward(const Tensor& grad_output, const Arguments& arguments, const 
 // The forward, with a fresh seed if it has dropout; recorded by autograd if `differentiable`.
 Tensor apply(const Tensor& input, MaybeParameters parameters, MaybeMasks masks, MaybeTensor starts,
              const Options& options, bool differentiable);
+
+// For a gradient that the kernels cannot take: see `kernels_take`. It gets the saved input, the
+// parameters and masks, which of the input and those are wanted, `starts`, the seed and the
+// options.
+using ReferenceBackward = std::function<std::vector<MaybeTensor>(
+    const Tensor& grad_output, const Tensor& input, const std::vector<MaybeTensor>& tensors,
+    const std::vector<bool>& wanted, const MaybeTensor& starts, const MaybeTensor& seed,
+    const Options& options)>;
+
+void set_reference_backward(ReferenceBackward backward);
 
 // The words of ReLU gates for each token, if such a feed-forward block is narrow; otherwise 0.
 int64_t narrow_gate_words(at::Device device, ScalarType dtype, int64_t tokens, int64_t width,

@@ -4,6 +4,7 @@
 
 #include "ops/linear.h"
 #include "ops/materialised_attention.h"
+#include "ops/packing.h"
 #include "ops/tiled_attention.h"
 #include "ops/transform.h"
 
@@ -26,13 +27,26 @@ HeadTensors heads_in_place(const Options& options, const Tensor& qkv, const Tens
   return {part(qkv, 0), part(qkv, 1), part(qkv, 2), part(context, 0)};
 }
 
+// Materialised attention takes whole rectangles, so packed sequences are padded for it. Their
+// padding mask hides the added keys. Dropout's masks are then those of tiled attention.
+Tensor split_heads(const Call& call, const Tensor& tokens, int64_t parts, const Tensor& bias = {}) {
+  const Options& options = call.options();
+  const bool packed = call.starts().defined();
+  return to_heads(packed ? spread_sequences(tokens, call.starts(), options.longest) : tokens,
+                  options.heads, parts, bias, options.batch_first);
+}
+
+Tensor merge_heads(const Call& call, const Tensor& by_head) {
+  const Tensor tokens = to_tokens(by_head, call.options().batch_first);
+  return call.starts().defined() ? join_sequences(tokens, call.starts(), call.tokens()) : tokens;
+}
+
 }  // namespace
 
 Tensor project_qkv(const Call& call, const Tensor& input, const Weight& weight,
                    const Tensor& bias) {
   if (call.tiled()) return project(input, weight, bias);
-  const Options& options = call.options();
-  return to_heads(project(input, weight), options.heads, 3, bias, options.batch_first);
+  return split_heads(call, project(input, weight), 3, bias);
 }
 
 Attended attend(const Call& call, const Tensor& qkv, bool save) {
@@ -45,8 +59,7 @@ Attended attend(const Call& call, const Tensor& qkv, bool save) {
   const Tensor context = allocate(qkv.sizes().slice(1), qkv.scalar_type());
   const Probabilities probabilities =
       materialised_forward({qkv[0], qkv[1], qkv[2], context}, call.attention(), save);
-  return {to_tokens(context.unsqueeze(0), call.options().batch_first), probabilities.probs,
-          probabilities.dropped};
+  return {merge_heads(call, context.unsqueeze(0)), probabilities.probs, probabilities.dropped};
 }
 
 AttentionGradients differentiate_attention(const Call& call, const Tensor& qkv,
@@ -58,11 +71,11 @@ AttentionGradients differentiate_attention(const Call& call, const Tensor& qkv,
                    call.attention(), heads_in_place(options, grad_qkv, grad_context));
     return {grad_qkv};
   }
-  const Tensor grad_out = to_heads(grad_context, options.heads, 1, {}, options.batch_first)[0];
+  const Tensor grad_out = split_heads(call, grad_context, 1)[0];
   const Tensor grad_scores = materialised_backward(
       {qkv[0], qkv[1], qkv[2]}, {attended.softmax, attended.dropped_probs}, call.attention(),
       {grad_qkv[0], grad_qkv[1], grad_qkv[2], grad_out}, {});
-  return {to_tokens(grad_qkv, options.batch_first), grad_scores};
+  return {merge_heads(call, grad_qkv), grad_scores};
 }
 
 }  // namespace tileformer::layer

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._interception import through_operators
 from .._operators import kernels as operators
 from .._paths import autocast_dtype, needs_gradient
-from .support import cast_for_autocast, wanted_dtypes
+from .._reference import kernels as reference
+from .support import cast_for_autocast, kernels_for, save, wanted_dtypes
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], cast_input: Tensor, cast_weight: Tensor) -> None:
     wants_input, wants_weight = ctx.needs_input_grad[:2]
-    ctx.save_for_backward(
-        cast_input if wants_weight else None, cast_weight if wants_input else None
-    )
+    save(ctx, cast_input if wants_weight else None, cast_weight if wants_input else None)
     ctx.dtypes = wanted_dtypes(ctx, *inputs)
 
 
@@ -29,9 +29,10 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor, kernels: Any = _C) -> tuple[Tensor | None, ...]:
-        _C.refuse_double_backward()
-        input, weight = ctx.saved_tensors
-        return kernels.linear_backward(grads[0], input, weight, *ctx.dtypes)
+        kernels, operands = kernels_for(kernels, *grads), ctx.saved_tensors
+        if kernels is reference:  # what was saved may be casts, which autograd has not seen made
+            operands = [None if t is None else _C.as_input(t, i) for i, t in enumerate(operands)]
+        return kernels.linear_backward(grads[0], *operands, *ctx.dtypes)
 
 
 torch.library.register_autograd(
@@ -47,7 +48,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is not None and bias.shape != weight.shape[:1]:  # stock broadcasts such a bias
         output = linear(input, weight)
         return output + bias.expand_as(output).to(output.dtype)
-    if torch.compiler.is_compiling():
+    if through_operators():
         bias = None if bias is None else cast_for_autocast(bias)[0]
         return operators.linear_forward(*cast_for_autocast(input, weight), bias)
     if needs_gradient((input, weight, bias)):

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._interception import through_operators
 from .._operators import kernels as operators
 from .._paths import autocast_dtype, needs_gradient
-from .support import wanted_dtypes
+from .support import kernels_for, save, wanted_dtypes
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
-    ctx.save_for_backward(inputs[0], output[1], inputs[1])
+    save(ctx, inputs[0], output[1], inputs[1])
     ctx.dtypes = wanted_dtypes(ctx, *inputs[:3])
 
 
@@ -29,10 +30,9 @@ class _LayerNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor, kernels: Any = _C) -> tuple[Tensor | None, ...]:
-        _C.refuse_double_backward()
         input, statistics, weight = ctx.saved_tensors
         input_dtype, weight_dtype, bias_dtype = ctx.dtypes
-        gradients = kernels.layer_norm_backward(
+        gradients = kernels_for(kernels, *grads).layer_norm_backward(
             grads[0], input, statistics, weight, input_dtype is not None, weight_dtype, bias_dtype
         )
         return *gradients, None
@@ -67,7 +67,7 @@ def layer_norm(
         rows = input.flatten(-len(shape))
         weight, bias = (None if vector is None else vector.flatten() for vector in (weight, bias))
         return layer_norm(rows, rows.shape[-1:], weight, bias, eps).view(input.shape)
-    if torch.compiler.is_compiling():
+    if through_operators():
         return operators.layer_norm_forward(input, weight, bias, eps)[0]
     if needs_gradient((input, weight, bias)):
         return _LayerNorm.apply(input, weight, bias, eps)

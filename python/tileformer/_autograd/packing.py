@@ -6,6 +6,13 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._reference import kernels as reference
+from .support import kernels_for
+
+
+def _movers(grad: Tensor) -> Any:
+    """Packing has no operators."""
+    return _C if kernels_for(_C, grad) is _C else reference
 
 
 class _Pack(torch.autograd.Function):
@@ -18,9 +25,8 @@ class _Pack(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        _C.refuse_double_backward()
         plan, batch_first = ctx.layout
-        return _C.unpack_tokens(grads[0], plan, batch_first), None, None, None
+        return _movers(grads[0]).unpack_tokens(grads[0], plan, batch_first), None, None, None
 
 
 class _Unpack(torch.autograd.Function):
@@ -31,9 +37,8 @@ class _Unpack(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        _C.refuse_double_backward()
         plan, batch_first = ctx.layout
-        return _C.pack_tokens(grads[0], plan, batch_first, None), None, None
+        return _movers(grads[0]).pack_tokens(grads[0], plan, batch_first, None), None, None
 
 
 pack = _Pack.apply

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._interception import through_operators
 from .._operators import kernels as operators
-from .support import cast_for_autocast
+from .support import cast_for_autocast, kernels_for, save
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
     a, ctx.transpose_a, b, ctx.transpose_b, ctx.scale = inputs
     wants_a, _, wants_b = ctx.needs_input_grad[:3]
-    ctx.save_for_backward(a if wants_b else None, b if wants_a else None)
+    save(ctx, a if wants_b else None, b if wants_a else None)
 
 
 class _Product(torch.autograd.Function):
@@ -25,7 +26,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor, kernels: Any = _C) -> tuple[Tensor | None, ...]:
-        _C.refuse_double_backward()
+        kernels = kernels_for(kernels, *grads)
         (a, b), grad = ctx.saved_tensors, grads[0]
 
         def multiply(left: tuple[Tensor, bool], right: tuple[Tensor, bool], flip: bool) -> Tensor:
@@ -47,6 +48,6 @@ torch.library.register_autograd(
 
 
 def product(a: Tensor, b: Tensor, *, transpose_second: bool, scale: float) -> Tensor:
-    apply = operators.batched_product if torch.compiler.is_compiling() else _Product.apply
+    apply = operators.batched_product if through_operators() else _Product.apply
     a, b = cast_for_autocast(a, b)
     return apply(a, False, b, transpose_second, scale)

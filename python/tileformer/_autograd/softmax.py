@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._interception import through_operators
 from .._operators import kernels as operators
 from .._paths import autocast_dtype
+from .support import kernels_for
 
 
 class _Softmax(torch.autograd.Function):
@@ -20,8 +22,7 @@ class _Softmax(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor, kernels: Any = _C) -> Tensor:
-        _C.refuse_double_backward()
-        return kernels.softmax_backward(grads[0], ctx.saved_tensors[0])
+        return kernels_for(kernels, *grads).softmax_backward(grads[0], ctx.saved_tensors[0])
 
 
 torch.library.register_autograd(
@@ -36,7 +37,7 @@ def softmax(input: Tensor, dim: int, *, follow_autocast: bool) -> Tensor:
         input = input.float()
     if input.dim() == 0:
         return softmax(input[None], dim, follow_autocast=False)[0]
-    apply = operators.softmax_forward if torch.compiler.is_compiling() else _Softmax.apply
+    apply = operators.softmax_forward if through_operators() else _Softmax.apply
     if dim in (-1, input.dim() - 1):
         return apply(input)
     return apply(input.movedim(dim, -1)).movedim(-1, dim).contiguous()

@@ -1,12 +1,40 @@
 """What the autograd functions share."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from .. import _C
 from .._masks import Masks
-from .._paths import KERNEL_DTYPES, autocast_dtype
+from .._operators import kernels as operators
+from .._paths import KERNEL_DTYPES, autocast_dtype, unusual_tensor
+from .._reference import kernels as reference
+
+
+def save(ctx: Any, *tensors: Tensor | None) -> None:
+    """Autograd saves no tensor that was made under `inference_mode`, so such a one is copied."""
+    ctx.save_for_backward(
+        *[t.clone() if t is not None and t.is_inference() else t for t in tensors]
+    )
+
+
+def kernels_for(planned: ModuleType, *grads: Tensor | None) -> Any:
+    """Where a backward runs. `planned` is `_C` or the operators, whichever its forward ran on."""
+    if torch.is_grad_enabled():  # create_graph=True
+        return reference
+    if torch.compiler.is_dynamo_compiling():  # compiled autograd
+        return operators
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return reference
+    for grad in grads:
+        if grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad):
+            return reference
+    if planned is _C and (torch._C._len_torch_dispatch_stack() or unusual_tensor(grads)):
+        return reference
+    return planned
 
 
 def wanted_dtypes(ctx: Any, *tensors: Tensor | None) -> list[torch.dtype | None]:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._interception import through_operators
 from .._operators import kernels as operators
+from .support import kernels_for
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
@@ -21,7 +23,7 @@ class _ToHeads(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor, kernels: Any = _C) -> tuple[Tensor | None, ...]:
-        _C.refuse_double_backward()
+        kernels = kernels_for(kernels, *grads)
         grad_x = kernels.to_tokens(grads[0])
         grad_bias = kernels.token_sums(grad_x) if ctx.needs_input_grad[3] else None
         return grad_x, None, None, grad_bias
@@ -35,7 +37,7 @@ class _ToTokens(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor, kernels: Any = _C) -> Tensor:
-        _C.refuse_double_backward()
+        kernels = kernels_for(kernels, *grads)
         count, _, heads, _, _ = ctx.shape
         if count * heads == 0:
             return grads[0].new_empty(ctx.shape)
@@ -49,9 +51,9 @@ torch.library.register_autograd(
 
 
 def to_heads(x: Tensor, heads: int, count: int, bias: Tensor | None) -> Tensor:
-    apply = operators.to_heads if torch.compiler.is_compiling() else _ToHeads.apply
+    apply = operators.to_heads if through_operators() else _ToHeads.apply
     return apply(x, heads, count, bias)
 
 
 def to_tokens(x: Tensor) -> Tensor:
-    return (operators.to_tokens if torch.compiler.is_compiling() else _ToTokens.apply)(x)
+    return (operators.to_tokens if through_operators() else _ToTokens.apply)(x)

@@ -51,7 +51,9 @@ def of_gradients(ours: Mapping[str, Tensor], stock: Mapping[str, Tensor]) -> Wor
     errors, scales = {}, dict[str, float]()
     error_norm = norm = 0.0
     for name in {**stock, **ours}:
-        own, theirs = (_widened(side.get(name, torch.zeros(()))) for side in (ours, stock))
+        own, theirs = (
+            _widened(side.get(name, torch.zeros((), device="cpu"))) for side in (ours, stock)
+        )
         error, size = _norm(own - theirs), _norm(theirs)
         root = max(own.numel(), theirs.numel()) ** 0.5
         errors[name] = error / root

@@ -42,7 +42,7 @@ def real_tokens(ours: Tensor, stock: Tensor, paddings: list[Tensor]) -> Tensor |
     layouts = [~hidden for padding in paddings for hidden in _layouts(padding, stock.shape)]
     if len(layouts) < 2:
         return next(iter(layouts), None)
-    differences = torch.tensor([of_output(ours, stock, real) for real in layouts])
+    differences = torch.tensor([of_output(ours, stock, real) for real in layouts], device="cpu")
     return layouts[differences.nan_to_num(torch.inf).argmin()]
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .._controls import changed
-from .._convert import REPLACEMENTS, convert, revert
+from .._convert import REPLACEMENTS, convert_quietly, revert
 from .snapshot import attributes_restored, tensors_aliased
 
 Side = Callable[[nn.Module], AbstractContextManager[None]]
@@ -19,19 +19,14 @@ Side = Callable[[nn.Module], AbstractContextManager[None]]
 @contextlib.contextmanager
 def ours(model: nn.Module) -> Iterator[None]:
     with attributes_restored(model), tensors_aliased(model):
-        convert(model)
+        convert_quietly(model)
         yield
 
 
 @contextlib.contextmanager
 def stock(model: nn.Module) -> Iterator[None]:
     with attributes_restored(model), tensors_aliased(model), contextlib.ExitStack() as stack:
-        # A wrapper on the instance may hold our bound `forward`, which needs our other methods.
-        wrapped = {module: type(module) for module in model.modules() if "forward" in vars(module)}
         revert(model)
-        for module, cls in wrapped.items():
-            if type(module) is not cls:
-                module.__class__ = cls
         for theirs, own in REPLACEMENTS.items():  # for subclasses, which `revert` leaves
             stack.enter_context(changed("forward", theirs.forward, own))
         stack.enter_context(no_kernels())

@@ -79,8 +79,9 @@ def is_only_recorded(module: nn.Module, plain_classes: dict[type, Any]) -> bool:
 
 def read_parts(layer: nn.Module, anatomy: Anatomy, arguments: dict[str, Any]) -> Parts | str:
     """The layer's parts, yet to be `joined`, or the reason why its children must be called."""
-    if _fusion.has_global_hooks():
-        return "a global module hook is registered"
+    watcher = _fusion.watched_everywhere()
+    if watcher is not None:
+        return watcher
     if "feed_forward_chunk" in layer.__dict__:
         return "feed_forward_chunk is overridden"
     for name, method in anatomy.methods.items():

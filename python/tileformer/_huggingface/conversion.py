@@ -1,9 +1,13 @@
 """`convert` and `revert`, for the modules of `transformers`."""
 
+from typing import Any
+
 from torch import nn
 
-from .anatomy import PLAIN_ATTENTION
+from .._classes import change_class
+from .anatomy import PLAIN_ATTENTION, read_parts
 from .attention import NAME
+from .heads import what_it_reads
 from .layer import Layer
 from .models import REPLACEMENTS
 
@@ -11,33 +15,73 @@ _ORIGINALS = {ours: theirs for theirs, ours in REPLACEMENTS.items()}
 _FORMER = "_attn_implementation_before_convert"
 
 
-def convert(model: nn.Module) -> list[Layer]:
-    """Returns the layers. Their configs get tileformer's attention, for its masks above all."""
-    for module in model.modules():
-        is_decoder = getattr(getattr(module, "config", module), "is_decoder", False)
-        if type(module) in REPLACEMENTS and not is_decoder:
-            module.__class__ = REPLACEMENTS[type(module)]
-    layers = [module for module in model.modules() if isinstance(module, Layer)]
-    for layer in layers:
-        config = getattr(layer.get_submodule(layer.anatomy.attention), "config", None)
+def convert(model: nn.Module) -> list[nn.Module]:
+    """Returns the modules whose own `forward` may hide the new class's.
+
+    The layers' configs get tileformer's attention, for its masks above all.
+    """
+    hidden = [
+        module
+        for module in model.modules()
+        if type(module) in REPLACEMENTS
+        and not getattr(getattr(module, "config", module), "is_decoder", False)
+        and not change_class(module, REPLACEMENTS[type(module)])
+    ]
+    for layer in _layers(model):
+        config = _config(layer)
         # transformers will not save a config that has `output_attentions` and is not "eager".
         if config is None or config.output_attentions:
             continue
         if config._attn_implementation in PLAIN_ATTENTION and config._attn_implementation != NAME:
             layer.__dict__[_FORMER] = config._attn_implementation
             config._attn_implementation = NAME
-    return layers
+    return hidden
+
+
+def turn_on(model: nn.Module, option: str) -> dict[nn.Module, str | None]:
+    """Returns the layers, each with whatever now keeps the option from gaining anything."""
+    obstacles: dict[nn.Module, str | None] = {}
+    for layer in _layers(model):
+        setattr(layer, option, True)
+        parts = read_parts(layer, layer.anatomy, {})
+        obstacles[layer] = parts if isinstance(parts, str) else None
+    if option == "skip_padding":
+        for head in model.modules():
+            obstacles |= _respect(head)
+    return obstacles
+
+
+def _respect(head: nn.Module) -> dict[nn.Module, str | None]:
+    """Keeps what this module reads of its layers' outputs as stock has it."""
+    reads = what_it_reads(head)
+    layers = [] if reads == "real tokens" else _layers(head)
+    for layer in layers:
+        if reads == "padding":
+            layer.skip_padding = False
+        else:
+            layer._keeps_first_position = True
+    reason = f"{type(head).__name__} may read padded positions"
+    return dict.fromkeys(layers, reason) if reads == "padding" else {}
+
+
+def _layers(model: nn.Module) -> list[Layer]:
+    return [module for module in model.modules() if isinstance(module, Layer)]
+
+
+def _config(layer: Layer) -> Any:
+    return getattr(layer.get_submodule(layer.anatomy.attention), "config", None)
 
 
 def revert(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, Layer):
-            config = getattr(module.get_submodule(module.anatomy.attention), "config", None)
+            config = _config(module)
             former = module.__dict__.pop(_FORMER, None)
+            module.__dict__.pop("_keeps_first_position", None)
             if config is not None and former is not None:
                 config._attn_implementation = former
         if type(module) in _ORIGINALS:
-            module.__class__ = _ORIGINALS[type(module)]
+            change_class(module, _ORIGINALS[type(module)])
     for module in model.modules():
         config = getattr(module, "config", None)
         if config is not None and getattr(config, "_attn_implementation", None) == NAME:

@@ -6,11 +6,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from .._fused import FusedLayer
+from .. import _C
+from .._fused import FusedLayer, fuse
 from .._fusion import Parts
-from .._masks import MaskNames, Masks
-from .._padding import can_pack, run_packed, run_zeroed
-from .._paths import KERNEL_DTYPES, AttentionCall, choose
+from .._masks import MaskNames, Masks, hidden_positions
+from .._padding import can_pack, plan_packing, run_packed, run_zeroed
+from .._paths import KERNEL_DTYPES, choose, warn_once
 from .._tracing import can_leave_graph, outside_graph
 from .anatomy import Anatomy, is_only_recorded, joined, read_parts
 from .arguments import is_requested
@@ -24,6 +25,7 @@ class Layer(nn.Module):
     anatomy: ClassVar[Anatomy]
     skip_padding = False
     save_memory = False
+    _keeps_first_position = False  # for a head that reads it, though it may be padding
 
     def _run(
         self, x: Tensor, mask: Any, arguments: dict[str, Any], stock: Callable[[Tensor], Tensor]
@@ -36,11 +38,27 @@ class Layer(nn.Module):
         fused = self._fuse(x, masks, arguments)
         run = fused.run if fused else stock
         if not skips:
+            if self.skip_padding and mask is not None:
+                warn_once("not skipping padding, because the mask has a row for each query")
             return run(x)
-        if fused and can_pack(fused):
-            return run_packed([fused], x, mask)
+        if fused and can_pack():
+            plan = plan_packing(self, fused, x, mask)
+            if self._can_follow(plan):
+                return run_packed([fused], x, plan)
         assert masks is not None and masks.padding is not None
-        return run_zeroed(run, x, masks.padding[:, 0, 0], True, _NAMES)
+        hidden = hidden_positions(masks.padding[:, 0, 0])
+        if self._keeps_first_position:
+            hidden = hidden & ~hidden[:, :1]
+        return run_zeroed(run, x, hidden, True, _NAMES)
+
+    def _can_follow(self, plan: _C.PackingPlan) -> bool:
+        if self._keeps_first_position and (plan.moved or plan.shortest == 0):
+            warn_once(
+                "computing the padding, because it is not all behind real tokens, and the model's "
+                "head reads the first position"
+            )
+            return False
+        return True
 
     def _fuse(self, x: Tensor, masks: Masks | None, arguments: dict[str, Any]) -> FusedLayer | None:
         """Chooses the path; None where the children are to be called."""
@@ -52,13 +70,8 @@ class Layer(nn.Module):
         if masks is None or isinstance(parts, str):
             choose(x, module=self, unfused_because=str(parts))
             return None
-        call = AttentionCall(parts.attention.embed_dim // parts.attention.num_heads, masks[:2])
-        choice = choose(x, masks[:2], module=self, attention=call, path="fused")
-        if choice.path == "stock":
-            return None
-        return FusedLayer(
-            joined(parts), masks, choice.attention, self.anatomy.norm_first, self.save_memory
-        )
+        fused = fuse(self, parts, x, masks, self.anatomy.norm_first)
+        return None if fused is None else fused._replace(parts=joined(parts))
 
 
 def run_together(
@@ -83,15 +96,16 @@ def run_together(
             return None
         return outside_graph(run_together, layers, plain_classes, x, mask, arguments)
     config = layers[0].get_submodule(layers[0].anatomy.attention).config
-    if is_requested("output_hidden_states", config, arguments):
+    if is_requested("output_hidden_states", config, arguments) or not can_pack():
         return None
     masks, packable = _arrange(mask, x), []
     for layer in layers:
         fused = layer._fuse(x, masks, arguments)
-        if fused is None or not can_pack(fused):
+        if fused is None:
             return None
         packable.append(fused)
-    return run_packed(packable, x, mask)
+    plan = plan_packing(layers[0], packable[0], x, mask)
+    return run_packed(packable, x, plan) if layers[0]._can_follow(plan) else None
 
 
 def _has_usual_form(mask: Any, x: Tensor) -> bool:

@@ -41,6 +41,8 @@ class _Layer(Layer):
     def forward(
         self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any
     ) -> Tensor:
+        if not isinstance(self, _Layer):  # reverted, under a wrapper that still holds this method
+            return type(self).forward(self, hidden_states, attention_mask, *args, **kwargs)
         forward = super().forward
         # BERT's further positions are the encoder's states, their mask, and the cache.
         has_cache = len(args) > 2 and args[2] is not None
@@ -60,6 +62,8 @@ class _Encoder(nn.Module):
     def forward(
         self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
+        if not isinstance(self, _Encoder):  # likewise
+            return type(self).forward(self, hidden_states, attention_mask, *args, **kwargs)
         layers: Any = self.layer
         stock, stock_forward = self._stock
         if not args and stock.forward is stock_forward:

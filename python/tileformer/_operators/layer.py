@@ -1,8 +1,8 @@
 """The fused layer's operators.
 
 A graph records `encoder_layer`. Only when that is lowered does it settle whether anything is saved,
-so an exported program serves both inference and training. It lowers to `encoder_layer_forward` and
-`encoder_layer_backward`, which are in `csrc/ops/layer/compiled.cpp`.
+so an exported program serves both inference and training. It lowers to `encoder_layer_inference`,
+or to `encoder_layer_forward` and `_backward`, which are in `csrc/ops/layer/compiled.cpp`.
 """
 
 import zlib
@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _C
+from .._autograd.support import kernels_for, save
 from .._paths import needs_gradient
+from .._reference import layer as reference
+from . import kernels
 from .layer_plan import Plan, Saved, allocate, for_training
 from .library import define, draw_seed, mask_gradient
 
@@ -42,7 +44,7 @@ def _encoder_layer(input: Tensor, *arguments: Any) -> Tensor:
     tensors, plan = arguments[:_SEED], Plan(*arguments[_SEED:-1])
     seed = draw_seed(input) if any(plan.dropout) else None
     if not needs_gradient((input, *tensors)):
-        return _forward(input, *tensors, seed, *plan)[0]
+        return _inference(input, *tensors, seed, *plan[:-1])
     return LoweredLayer.apply(for_training(plan, input, tensors[_WEIGHTS]), input, *tensors, seed)
 
 
@@ -56,15 +58,25 @@ class LoweredLayer(torch.autograd.Function):
         if plan.saves_input(input):
             saved[plan.input_slot] = input
         ctx.plan = plan
-        ctx.save_for_backward(*tensors, *map(saved.get, range(Saved.COUNT)))
+        save(ctx, *tensors, *map(saved.get, range(Saved.COUNT)))
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[_Maybe, ...]:
-        _C.refuse_double_backward()
         variables = ctx.saved_tensors
         tensors, saved = variables[: _SEED + 1], list(variables[_SEED + 1 :])
         wants_input, wants = ctx.needs_input_grad[1], ctx.needs_input_grad[2:]
+        if kernels_for(kernels, *grads) is not kernels:
+            gradients = reference.backward(
+                grads[0],
+                saved[ctx.plan.input_slot],
+                tensors[:_SEED],
+                (wants_input, *wants[:_SEED]),
+                None,
+                tensors[_SEED],
+                ctx.plan.options(),
+            )
+            return None, *gradients, None
         wanted = [*wants[_OF_LAYER], wants_input, any(wants[_MASKS])]  # as layer::Differentiable
         results = iter(_backward(grads[0], *tensors, *ctx.plan[:-1], saved, wanted))
         *grad_parameters, grad_input, grad_scores = (next(results) if w else None for w in wanted)
@@ -88,6 +100,13 @@ def _fake_backward(grad_output: Tensor, *arguments: Any) -> list[Tensor]:
     return [*results, allocate(Saved.SOFTMAX, plan, grad_output, ())] if wanted[-1] else results
 
 
+# torch.export cannot save a node whose list of results is unused, as the forward's would be.
+_inference = define(
+    "encoder_layer_inference",
+    f"(Tensor input, {_OF_BOTH_PASSES}) -> Tensor",
+    None,
+    lambda *arguments: _fake_forward(*arguments)[0],
+)
 _forward = define(
     "encoder_layer_forward",
     f"(Tensor input, {_OF_BOTH_PASSES}, int[] kept) -> (Tensor, Tensor[])",

@@ -8,7 +8,7 @@ backward, which recomputes whatever it is not given, needs no plan of its own.
 import math
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -58,6 +58,10 @@ class Plan(NamedTuple):
     def input_slot(self) -> int:
         """Where the input itself is saved, if it has the dtype. An operator may not return it."""
         return Saved.NORM1_INPUT if self.norm_first else Saved.ATTENTION_INPUT
+
+    def options(self) -> _C.LayerOptions:
+        arguments: list[Any] = [self.heads, 0, *self[1:10]]  # no tokens are packed
+        return _C.LayerOptions(*arguments)
 
     def saves_input(self, input: Tensor) -> bool:
         branch, stream = self.dtypes(input)

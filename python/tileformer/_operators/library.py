@@ -21,7 +21,10 @@ def define(
 
 
 def draw_seed(like: torch.Tensor) -> torch.Tensor:
-    """In the graph, where the compiler knows it for random: it neither merges nor redraws it."""
+    """As a seeded operator's result, which a compiler or selective checkpointing can keep."""
+    if type(like) in (torch.Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling():
+        # The value of `_C.draw_seed`, so that a mode does not change a call's masks.
+        return torch.randint(-(2**63), 0, (1,), device=like.device) & (2**63 - 1)
     return torch.randint(2**63 - 1, (1,), device=like.device)
 
 

@@ -1,0 +1,199 @@
+"""Whatever intercepts a call that stock would make sees it, or an operator that it can count."""
+
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+import tileformer
+from support.accuracy import stock_training_path
+from support.layers import converted, our_layer, run_module, stock_layer
+from support.subjects import SUBJECTS, Call, tokens, twins
+from tileformer import _interception
+
+pytestmark = pytest.mark.filterwarnings("ignore:tileformer is using stock")
+
+
+def halved(result):
+    return (0.5 * result[0], *result[1:]) if isinstance(result, tuple) else 0.5 * result
+
+
+def halving(owner, name):
+    original = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *a, **k: halved(original(*a, **k)))
+
+
+class HalvingFunction(TorchFunctionMode):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        return halved(result) if function is self.function else result
+
+
+class HalvingOperator(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        return halved(result) if operator is torch.ops.aten.gelu.default else result
+
+
+INTERCEPTIONS = {
+    **{
+        f"F.{name}": lambda name=name: halving(F, name)
+        for name in (
+            "scaled_dot_product_attention",
+            "multi_head_attention_forward",
+            "linear",
+            "layer_norm",
+            "dropout",
+            "softmax",
+            "gelu",
+        )
+    },
+    **{f"torch.{n}": lambda n=n: halving(torch, n) for n in ("layer_norm", "bmm")},
+    **{
+        f"{cls.__name__}.forward": lambda cls=cls: halving(cls, "forward")
+        for cls in tileformer._convert.REPLACEMENTS
+    },
+    "mode on attention": lambda: HalvingFunction(F.multi_head_attention_forward),
+    "mode on linear": lambda: HalvingFunction(F.linear),
+    "mode on an operator": HalvingOperator,
+}
+
+
+def everything(modules, x):
+    stack, attention = modules
+    x = stack(x)
+    return x + attention(x, x, x)[0]
+
+
+def stock_model(device):
+    stack = nn.TransformerEncoder(stock_layer(device), 2, enable_nested_tensor=False)
+    for layer in stack.layers:
+        layer.activation = nn.GELU()
+    attention = nn.MultiheadAttention(64, 4, batch_first=True, device=device)
+    return Call(nn.ModuleList([stack, attention]), everything)
+
+
+@pytest.mark.parametrize("interception", INTERCEPTIONS.values(), ids=INTERCEPTIONS)
+@pytest.mark.parametrize("training", [False, True])
+def test_an_interception_takes_effect_and_ends(device, lenient, interception, training):
+    stock, x = stock_model(device).train(training), torch.randn(2, 9, 64, device=device)
+    ours = converted(stock)
+    before = run_module(ours, x)
+    with interception():
+        results, expected = run_module(ours, x), run_module(stock, x)
+    torch.testing.assert_close(results, expected, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(results["output 0"], before["output 0"], atol=1e-2)
+    assert tileformer.explain(ours, x)[0].path == ("fused" if device == "cuda" else "stock")
+
+
+@pytest.mark.parametrize("name", ["F.scaled_dot_product_attention", "mode on linear"])
+def test_under_compile(device, lenient, name):
+    torch.compiler.reset()
+    stock, x = stock_layer(device), torch.randn(2, 9, 64, device=device)
+    ours, stock = (
+        torch.compile(layer, backend="eager", fullgraph=True) for layer in (converted(stock), stock)
+    )
+    ours(x)
+    with INTERCEPTIONS[name]():
+        torch.testing.assert_close(ours(x), stock(x), atol=1e-4, rtol=1e-4)
+
+
+def test_a_subclass_sees_stocks_attention_function(device, lenient):
+    class Halving(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            return halved(result) if function is F.multi_head_attention_forward else result
+
+    stock, x = stock_layer(device), torch.randn(2, 9, 64, device=device).as_subclass(Halving)
+    torch.testing.assert_close(converted(stock)(x), stock(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+def test_strict_and_explain_name_the_interception():
+    layer, x = our_layer("cuda"), torch.randn(2, 9, 64, device="cuda")
+    with halving(F, "linear"), pytest.raises(RuntimeError, match=r"F\.linear is replaced"):
+        layer(x)
+    with halving(F, "gelu"):
+        assert tileformer.explain(layer, x)[0][2:] == ("composed", "", "F.gelu is replaced")
+    with HalvingOperator(), pytest.raises(RuntimeError, match="HalvingOperator"):
+        layer(x)
+
+
+@pytest.mark.gpu
+def test_the_default_device_and_our_own_functions_intercept_nothing():
+    layer, x = our_layer("cuda"), torch.randn(2, 9, 64, device="cuda")
+    ours = tileformer.functional.scaled_dot_product_attention
+    with torch.device("cuda"), mock.patch.object(F, "scaled_dot_product_attention", ours):
+        assert tileformer.explain(layer, x)[0].path == "fused"
+
+
+def test_this_pytorchs_own_functions_are_recognised():
+    watched = _interception.INSIDE_A_LAYER + _interception.LAYER_FORWARD
+    assert [path for path, *_, own in watched + _interception.STACK_FORWARD if own is None] == []
+
+
+def test_a_patch_from_before_the_import_counts_while_it_lasts():
+    program = """if True:
+        import torch.nn.functional as F
+        original, F.relu = F.relu, lambda x, inplace=False: x
+        import tileformer
+        for activation in (F.relu, original):
+            layer = tileformer.TransformerEncoderLayer(8, 2, activation=activation)
+            print(tileformer._fusion.read_parts(layer))
+            F.relu = original
+        layer.activation = tileformer._fusion.nn.ReLU()
+        print(tileformer._fusion.read_parts(layer).activation)"""
+    lines = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
+    assert (lines[0], lines[-1]) == ("F.relu is replaced", "relu")
+
+
+def flops(module, x, passes):
+    """Of the forward ("f"), the backward ("b"), or both."""
+    loss = None if "f" in passes else module(x).sum()
+    with FlopCounterMode(display=False) as counter:
+        loss = module(x).sum() if loss is None else loss
+        if "b" in passes:
+            loss.backward()
+    return counter.get_total_flops()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in SUBJECTS if name != "norm"])
+@pytest.mark.parametrize("passes", ["f", "fb"])
+def test_flops_are_counted_as_stocks(name, passes):
+    ours, stock = (flops(module, tokens("cuda"), passes) for module in twins(name, "cuda")[::-1])
+    if name == "learned mask" and passes == "fb":  # stock computes its scores again, and we do not
+        stock -= 2 * 3 * 10 * 10 * 32
+    assert ours == stock > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["post-norm", "composed", "weights"])
+def test_flops_of_a_backward_alone(name):
+    stock, ours = twins(name, "cuda")
+    with stock_training_path():
+        expected = flops(stock, tokens("cuda"), "b")
+    assert flops(ours, tokens("cuda"), "b") == expected > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("trained", ["", "linear2", "linear1", "norm1", "self_attn.out_proj"])
+def test_flops_of_an_exported_layer(trained, norm_first):
+    stock = stock_layer("cuda", norm_first=norm_first).requires_grad_(False)
+    stock.get_submodule(trained).requires_grad_()
+    x = torch.randn(2, 9, 64, device="cuda")
+    program = torch.export.export(converted(stock), (x,)).module()
+    assert flops(program, x, "fb") == flops(stock, x, "fb") > 0
