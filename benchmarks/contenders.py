@@ -18,7 +18,6 @@ OURS: dict[str, dict[str, bool]] = {
     "in a graph": {},
     "save_memory": {"skip_padding": True, "save_memory": True},
     "unskipped": {},
-    "new masks": {"skip_padding": True},
     "one thread": {"skip_padding": True},
 }
 PEERS = ("eager", "compile", "expert")
@@ -29,7 +28,7 @@ GRAPHED = ("in a graph", "expert")  # these are timed as one CUDA graph
 def ours_for(workload: Workload, *, training: bool) -> list[str]:
     """Those that differ from each other on this workload."""
     idle = dict.fromkeys(("save_memory", "one thread"), not training)
-    idle |= dict.fromkeys(("unskipped", "new masks"), workload.lengths is None)
+    idle["unskipped"] = workload.lengths is None
     return [name for name in OURS if not idle.get(name)]
 
 
@@ -46,8 +45,6 @@ def build_step(name: str, workload: Workload, *, training: bool, compiled: bool 
 
     def step() -> tuple[Tensor, ...]:
         masks = {} if name == "expert" else inputs.masks
-        if name == "new masks":
-            masks = {**masks, "src_key_padding_mask": ~inputs.real}
         with tileformer.strict(), workload.autocast(), torch.set_grad_enabled(training):
             output = call(inputs.x, **masks)
         if not training:

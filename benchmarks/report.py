@@ -9,7 +9,7 @@ from .chart import speedup_chart
 from .contenders import PEERS
 
 Rows = Sequence[dict[str, Any]]
-_KEYWORDS = ("save_memory", "unskipped", "new masks")  # contenders that have tables of their own
+_KEYWORDS = ("save_memory", "unskipped")  # contenders that have tables of their own
 
 
 def write_report(results: dict[str, Any], folder: Path) -> str:
@@ -80,10 +80,10 @@ def _memory_table(rows: Rows) -> str:
 def _padding_table(rows: Rows) -> str:
     body = []
     for row in rows:
-        times = [row["ms_per_layer"][name] for name in ("tileformer", "new masks", "unskipped")]
-        figures = *(f"{time:.3f}" for time in times), f"{times[2] / times[0]:.2f}x"
+        times = [row["ms_per_layer"][name] for name in ("tileformer", "unskipped")]
+        figures = *(f"{time:.3f}" for time in times), f"{times[1] / times[0]:.2f}x"
         body.append([f"{row['workload']}, {row['mode']}", *figures])
-    return _table(["ms a layer", "skip_padding", "with new masks", "without", "gain"], body)
+    return _table(["ms a layer", "skip_padding", "without", "gain"], body)
 
 
 def _scaling_table(rows: Rows) -> str:

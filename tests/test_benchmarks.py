@@ -25,7 +25,7 @@ def test_one_wrong_tensor_stops_a_race(wrong):
 
 def test_the_report_gives_ratios_and_three_files(tmp_path):
     times = {"tileformer": 2.0, "save_memory": 2.1, "compile": 3.0, "GEMMs": 1.0}
-    times |= {"unskipped": 3.4, "new masks": 2.2}
+    times |= {"unskipped": 3.4}
     peaks = {"tileformer": 80, "save_memory": 55, "eager": 100}
     row = {"workload": "tiny", "mode": "training", "ms_per_layer": times, "peak_MiB": peaks}
     results = {
