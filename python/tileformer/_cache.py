@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from . import _kv_format
 from ._decode import check_device, softmax_scale
+from ._emptiness import is_capturing
 from ._kv_format import HALF_DTYPES, HEAD_SIZES
-from ._layer_cache import CacheFormat, LayerCache, is_capturing
+from ._layer_cache import CacheFormat, LayerCache
 from ._paths import autocast_dtype, needs_gradient
 
 _FORMAT_VERSION = 1
@@ -181,6 +182,7 @@ class KVCache:
             layer.lengths.copy_(state["lengths"][index])
             if layer.centres is not None:
                 layer.centres.copy_(state["centres"][index])
+                layer.emptiness.after_shrinking(layer.lengths)
             layer.longest = tokens
 
     def _description(self) -> dict[str, Any]:

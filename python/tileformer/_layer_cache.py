@@ -1,18 +1,19 @@
 """One layer's share of a `KVCache`. Its callers have checked the arguments."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from . import _C, _kv_format
+from ._centring import centre_of
+from ._emptiness import Emptiness, is_capturing
 from ._kv_format import HALF_DTYPES, HEAD_SIZES, RowFormat
 from ._paths import choose
 from ._sdpa import scaled_dot_product_attention
 
 _SPARE_ROWS = 56  # heads that lie a round number of rows apart are read more slowly
-_FEWEST_TOKENS_TO_CENTRE = 16  # the mean of fewer adds more error than it takes away
 
 
 class CacheFormat(NamedTuple):
@@ -28,10 +29,6 @@ class CacheFormat(NamedTuple):
     def stored_size(self) -> int:
         """A head is padded with zeros to a size that the kernels have."""
         return next(size for size in HEAD_SIZES if size >= self.head_size)
-
-
-def is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 class LayerCache:
@@ -53,15 +50,19 @@ class LayerCache:
             self.centres = torch.zeros(batch, heads, size, dtype=torch.float32, device=device)
         self.longest = 0  # no length is over this, unless a graph has been replayed
         self.graphed = False
+        self.emptiness = Emptiness()  # kept up only where there are centres to set
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update({"emptiness": Emptiness(), **state})  # 0.1.0's pickles have none
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None, scale: float
     ) -> Tensor:
         if self._make_room(k, padding):
             output = _attend_among(q, k, v, padding, scale)
-            self._append(None, k, v, padding, first=True)
+            self._append(None, k, v, padding)
         else:
-            queries, order = self._append(q, k, v, padding, first=False)
+            queries, order = self._append(q, k, v, padding)
             assert queries is not None
             output = self._decode(queries, scale)
             if output.size(3) != q.size(3):
@@ -73,7 +74,8 @@ class LayerCache:
         return output.to(q.dtype)
 
     def append(self, k: Tensor, v: Tensor, padding: Tensor | None) -> None:
-        self._append(None, k, v, padding, first=self._make_room(k, padding))
+        self._make_room(k, padding)
+        self._append(None, k, v, padding)
 
     def reorder(self, sources: Tensor) -> None:
         used = slice(None if self._may_be_replayed() else self.longest)
@@ -87,6 +89,10 @@ class LayerCache:
         self.lengths.clamp_(max=lengths)
         if self.centres is not None:
             self.centres.masked_fill_((self.lengths == 0)[:, None, None], 0.0)
+            if not isinstance(lengths, int):
+                self.emptiness.after_shrinking(self.lengths)
+            elif lengths == 0:
+                self.emptiness.settle(True)
         if isinstance(lengths, int):
             self.longest = min(self.longest, lengths)
 
@@ -104,7 +110,9 @@ class LayerCache:
             return False
         if self.graphed or self.longest + tokens > capacity:
             grown = self.lengths + (tokens if padding is None else (~padding).sum(1))
-            self.longest, needed = torch.stack([self.lengths.max(), grown.max()]).tolist()
+            extremes = torch.stack([*self.lengths.aminmax(), grown.max()])
+            shortest, self.longest, needed = extremes.tolist()
+            self.emptiness.settle(shortest == 0)
             if needed > capacity:
                 raise RuntimeError(
                     f"the KVCache has a capacity of {capacity} tokens, but sequence "
@@ -113,7 +121,7 @@ class LayerCache:
         return self.longest == 0
 
     def _append(
-        self, q: Tensor | None, k: Tensor, v: Tensor, padding: Tensor | None, *, first: bool
+        self, q: Tensor | None, k: Tensor, v: Tensor, padding: Tensor | None
     ) -> tuple[Tensor | None, Tensor | None]:
         """Returns the queries as `_decode` takes them, and the order that they are now in."""
         format, tokens = self.format, k.size(1)
@@ -128,8 +136,9 @@ class LayerCache:
             return F.pad(x, (0, missing)) if missing else x
 
         q, k, v = None if q is None else prepare(q), prepare(k), prepare(v)
-        if first and self.centres is not None:
-            self.centres.copy_(_mean_key(k, counts))
+        may_be_first = self.centres is not None and tokens > 0 and self.emptiness.is_possible()
+        if may_be_first:
+            self._centre_empty_sequences(k, counts)
         dtype = next(d for d in (format.dtype, k.dtype, torch.bfloat16) if d in HALF_DTYPES)
         if choose(k, (q, v)).path == "stock":
             q = self._append_on_stock(q, k, v, counts, dtype)
@@ -138,7 +147,17 @@ class LayerCache:
             cache = _C.CacheLayer(*state, format.groups, format.rotate)
             q = _C.append_kv(cache, q, k, v, counts, dtype)
         self.longest = min(self.longest + tokens, self.keys.size(1))
+        if may_be_first and not is_capturing(self.lengths):  # a capture appends nothing yet
+            if padding is None:
+                self.emptiness.settle(False)
+            else:
+                self.emptiness.after_growing(self.lengths)
         return q, order
+
+    def _centre_empty_sequences(self, k: Tensor, counts: Tensor | None) -> None:
+        assert self.centres is not None
+        centres = centre_of(k, counts, self.format.head_size)
+        self.centres.copy_(centres.where((self.lengths == 0)[:, None, None], self.centres))
 
     def _append_on_stock(
         self, q: Tensor | None, k: Tensor, v: Tensor, counts: Tensor | None, dtype: torch.dtype
@@ -175,13 +194,3 @@ def _attend_among(q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None, scale
         q, k, v, kept, is_causal=True, scale=scale, enable_gqa=True
     )
     return output.transpose(1, 2).contiguous()
-
-
-def _mean_key(k: Tensor, counts: Tensor | None) -> Tensor:
-    """Of each sequence's last `counts` tokens: [batch, head, size]."""
-    tokens = k.size(1)
-    counts = k.new_full(k.shape[:1], tokens, dtype=torch.int32) if counts is None else counts
-    padding = torch.arange(tokens, device=k.device) < (tokens - counts)[:, None]
-    totals = k.masked_fill(padding[:, :, None, None], 0.0).sum(1, dtype=torch.float32)
-    counts = counts[:, None, None]
-    return torch.where(counts >= _FEWEST_TOKENS_TO_CENTRE, totals / counts, 0.0)
