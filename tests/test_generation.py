@@ -1,54 +1,14 @@
 """Hugging Face's `generate` on a `HuggingFaceCache`, with small random models."""
 
 import copy
-import inspect
 import subprocess
 import sys
 
 import pytest
 import torch
-import transformers
 
+from support.generation import CACHE, EXACT, assert_same_generation, build, generate, prompts
 from tileformer.generation import HuggingFaceCache
-
-SIZES = {
-    "vocab_size": 99,
-    "hidden_size": 128,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 14,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "initializer_range": 0.06,
-    "pad_token_id": 0,
-    "bos_token_id": None,
-    "eos_token_id": None,
-}
-EXACT = {"bits": 16, "dtype": torch.float16}
-ARGUMENTS = inspect.signature(transformers.LlamaForCausalLM.forward).parameters
-CACHE = "cache" if "cache" in ARGUMENTS else "past_key_values"  # renamed within transformers 5
-
-
-def build(device, family="Llama", **changes):
-    sizes = {**SIZES, "num_attention_heads": 8} if family in ("Llama", "Gemma2") else SIZES
-    config = getattr(transformers, f"{family}Config")(**sizes, **changes)
-    return transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
-
-
-def prompts(device, padding=(0, 7, 22)):
-    mask = (torch.arange(24) >= torch.tensor(padding)[:, None]).long()
-    tokens = torch.randint(1, 99, mask.shape) * mask
-    return {"input_ids": tokens.to(device), "attention_mask": mask.to(device)}
-
-
-def generate(model, inputs, cache=None, **options):
-    options = {"max_new_tokens": 6, "output_logits": True, CACHE: cache, **options}
-    return model.generate(**inputs, return_dict_in_generate=True, **options)
-
-
-def assert_same_generation(ours, stock):
-    assert torch.equal(ours.sequences, stock.sequences)
-    torch.testing.assert_close(ours.logits, stock.logits, atol=5e-3, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3", "Mistral"])
@@ -122,12 +82,30 @@ def test_a_mask_of_the_users_own_is_refused():
         model(torch.ones(1, 5).long(), mask, **{CACHE: HuggingFaceCache(model, 9)})
 
 
-def test_a_model_that_bypasses_the_cache_is_caught():
-    model = build("cpu")
-    cache = HuggingFaceCache(model, 40)
-    model.set_attn_implementation("sdpa")
-    with pytest.raises(RuntimeError, match="bypassed"):
-        generate(model, prompts("cpu"), cache)
+@pytest.mark.parametrize("options", [{}, {"prefill_chunk_size": 10}], ids=["whole", "chunked"])
+def test_a_prompt_that_is_padded_on_the_right(device, options):
+    """The first token is predicted from a position that is padding."""
+    model = build(device)
+    inputs = {name: tensor.flip(1) for name, tensor in prompts(device).items()}
+    ours = generate(model, inputs, HuggingFaceCache(model, 40, **EXACT), **options)
+    assert_same_generation(ours, generate(model, inputs, **options))
+
+
+@pytest.mark.parametrize("chunks", [[1], [8], [2, 30], [32]], ids=str)
+@torch.no_grad()
+def test_a_large_key_bias_costs_little_after_any_prompt(device, chunks):
+    def divergence(bias):
+        torch.manual_seed(0)
+        model = build(device, "Qwen2", rope_theta=1e6)
+        for layer in model.model.layers:  # in channels that the rotary embedding hardly turns
+            layer.self_attn.k_proj.bias.view(2, 64)[:, [30, 31, 62, 63]] = bias
+        tokens, cache = torch.randint(1, 99, (4, sum(chunks) + 32)), HuggingFaceCache(model, 64)
+        for chunk in tokens.to(device).split([*chunks, 32], 1):
+            ours = model(chunk, **{CACHE: cache}).logits.log_softmax(-1)
+        exact = model(tokens.to(device)).logits[:, -32:].log_softmax(-1)
+        return (exact.exp() * (exact - ours)).sum(-1).mean()
+
+    assert divergence(100.0) < 1.5 * divergence(0.0)
 
 
 def test_importing_the_package_leaves_transformers_out():

@@ -116,13 +116,7 @@ class KVCache:
         if torch.compiler.is_dynamo_compiling():
             eager = torch.compiler.disable(KVCache.attend)
             return eager(self, q, k, v, layer, padding=padding, scale=scale)
-        part = self._layers[layer]
-        _check_tokens(part, k, v, padding)
-        _check_queries(q, k)
-        arguments = q, k, v, padding, softmax_scale(scale, q.size(3))
-        if needs_gradient((q, k, v)):
-            return _AttendWithoutGradient.apply(part, *arguments)
-        return part.attend(*arguments)
+        return self._attend(q, k, v, layer, padding, scale, padding_attends=False)
 
     def append(
         self, k: Tensor, v: Tensor, layer: int = 0, *, padding: Tensor | None = None
@@ -184,6 +178,30 @@ class KVCache:
                 layer.centres.copy_(state["centres"][index])
                 layer.emptiness.after_shrinking(layer.lengths)
             layer.longest = tokens
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: int,
+        padding: Tensor | None,
+        scale: float | None,
+        padding_attends: bool,
+    ) -> Tensor:
+        part = self._layers[layer]
+        _check_tokens(part, k, v, padding)
+        _check_queries(q, k)
+        arguments = q, k, v, padding, softmax_scale(scale, q.size(3)), padding_attends
+        if needs_gradient((q, k, v)):
+            return _AttendWithoutGradient.apply(part, *arguments)
+        return part.attend(*arguments)
+
+    def _selected(self, sources: Tensor) -> "KVCache":
+        """A new cache, whose sequence `i` is a copy of sequence `sources[i]`."""
+        selected = copy.copy(self)
+        selected._layers = [layer.selected(sources) for layer in self._layers]
+        return selected
 
     def _description(self) -> dict[str, Any]:
         return {"version": _FORMAT_VERSION, **self._layers[0].format._asdict()}

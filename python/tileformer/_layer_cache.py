@@ -56,21 +56,38 @@ class LayerCache:
         self.__dict__.update({"emptiness": Emptiness(), **state})  # 0.1.0's pickles have none
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None, scale: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        padding: Tensor | None,
+        scale: float,
+        padding_attends: bool,
     ) -> Tensor:
+        """Padding gives zeros. With `padding_attends` it sees the tokens before it instead, if it
+        is in the first call or ends a later one: transformers predicts from the last position.
+        """
+        zeroed = padding
         if self._make_room(k, padding):
             output = _attend_among(q, k, v, padding, scale)
             self._append(None, k, v, padding)
+            if padding_attends and padding is not None:
+                zeroed = (~padding).cumsum(1) == 0  # it has nothing to see
         else:
             queries, order = self._append(q, k, v, padding)
             assert queries is not None
             output = self._decode(queries, scale)
-            if output.size(3) != q.size(3):
-                output = output[..., : q.size(3)].contiguous()
             if order is not None:
                 output = torch.empty_like(output).scatter_(1, order.expand_as(output), output)
-        if padding is not None:
-            output = output.masked_fill(padding[:, :, None, None], 0.0)
+            if padding_attends and padding is not None and order is not None:
+                zeroed = F.pad(padding[:, :-1], (0, 1))
+                if q.size(1) > 1:  # a lone query has seen the whole sequence already
+                    last = queries.take_along_dim(order.argmax(1, keepdim=True), 1)
+                    output[:, -1:] = self._decode(last, scale)
+            if output.size(3) != q.size(3):
+                output = output[..., : q.size(3)].contiguous()
+        if zeroed is not None:
+            output = output.masked_fill(zeroed[:, :, None, None], 0.0)
         return output.to(q.dtype)
 
     def append(self, k: Tensor, v: Tensor, padding: Tensor | None) -> None:
@@ -78,11 +95,19 @@ class LayerCache:
         self._append(None, k, v, padding)
 
     def reorder(self, sources: Tensor) -> None:
-        used = slice(None if self._may_be_replayed() else self.longest)
-        rows = (cache[:, used].view(torch.int32) for cache in (self.keys, self.values))
-        for tensor in (*rows, self.lengths, self.centres):
-            if tensor is not None:
-                tensor.copy_(tensor[sources])
+        for tensor in self._contents(None if self._may_be_replayed() else self.longest):
+            tensor.copy_(tensor[sources])
+
+    def selected(self, sources: Tensor) -> "LayerCache":
+        _, capacity, heads, _ = self.keys.shape
+        with torch.inference_mode(False):  # or it could not be changed outside that mode
+            new = LayerCache(self.format, len(sources), capacity, heads, self.keys.device)
+        new.longest = capacity if self._may_be_replayed() else self.longest
+        sources = sources.to(self.keys.device)
+        pairs = zip(new._contents(new.longest), self._contents(new.longest), strict=True)
+        for target, source in pairs:
+            target.copy_(source[sources])
+        return new
 
     def truncate(self, lengths: Tensor | int) -> None:
         self._may_be_replayed()
@@ -95,6 +120,11 @@ class LayerCache:
                 self.emptiness.settle(True)
         if isinstance(lengths, int):
             self.longest = min(self.longest, lengths)
+
+    def _contents(self, tokens: int | None) -> list[Tensor]:
+        """Views with the batch first, and with so many tokens' rows."""
+        rows = (cache[:, :tokens].view(torch.int32) for cache in (self.keys, self.values))
+        return [t for t in (*rows, self.lengths, self.centres) if t is not None]
 
     def _may_be_replayed(self) -> bool:
         self.graphed = self.graphed or is_capturing(self.lengths)

@@ -1,0 +1,1 @@
+"""The parts of `tileformer.generation`. Pickles name `layer.Layer`."""

@@ -1,0 +1,89 @@
+"""Sending one look-up of a model's attention implementation to ours, and no more.
+
+A model asks its cache for sizes and then looks up a mask function. It hands its cache the new keys
+and then looks up an attention function. Both go by a name in its config. So the cache puts our name
+there, and the function that is found puts the model's own back. Between calls, a model bears no
+trace of a cache, and a cache needs no reference to a model, which a copy or a pickle would break.
+"""
+
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+NAME = "tileformer_cache"
+_FIELD = "_attn_implementation_internal"  # the public setter would reach sub-configs too
+
+
+class _Switch(NamedTuple):
+    config: Any
+    own: str | None  # the name that it had
+    purpose: object
+
+
+_lock = threading.Lock()
+_switches: dict[int, _Switch] = {}  # by thread. Several may have switched one config
+
+
+def own_implementation(config: Any) -> str | None:
+    with _lock:
+        return _own_implementation(config)
+
+
+def begin(config: Any, purpose: object = None) -> None:
+    end()
+    with _lock:
+        _switches[threading.get_ident()] = _Switch(config, _own_implementation(config), purpose)
+        setattr(config, _FIELD, NAME)
+
+
+def end() -> object:
+    """Ends this thread's switch, if it has one, and returns its purpose.
+
+    One that an interrupt left behind lasts until the model's next call, which is served as usual.
+    """
+    with _lock:
+        switch = _switches.pop(threading.get_ident(), None)
+        if switch is None:
+            return None
+        is_needed = any(other.config is switch.config for other in _switches.values())
+        if not is_needed and getattr(switch.config, _FIELD) == NAME:
+            setattr(switch.config, _FIELD, switch.own)
+        return switch.purpose
+
+
+def _own_implementation(config: Any) -> str | None:
+    name = getattr(config, _FIELD, NAME)
+    if name != NAME:
+        return name
+    return next((switch.own for switch in _switches.values() if switch.config is config), NAME)
+
+
+def calling_module() -> nn.Module | None:
+    """The innermost module with a config that has a method running. A cache is not told it."""
+    for frame in _callers():
+        if "self" in frame.f_code.co_varnames + frame.f_code.co_cellvars:
+            module = frame.f_locals.get("self")
+            if isinstance(module, nn.Module) and hasattr(getattr(module, "config", None), _FIELD):
+                return module
+    return None
+
+
+def config_of_mask() -> Any:
+    """That for which transformers is making a mask; or None."""
+    for frame in _callers():
+        if frame.f_globals.get("__name__") == "transformers.masking_utils":
+            config = frame.f_locals.get("config")
+            if hasattr(config, _FIELD):
+                return config
+    return None
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1).f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
