@@ -68,6 +68,7 @@ def test_the_int4_default_stays_close(device, dtype):
         ("Llama", {}, 26, "capacity of 26"),
         ("Mistral", {"sliding_window": 26}, 40, "sliding window of 26"),
         ("Gemma2", {}, 40, "softcap"),
+        ("DiffLlama", {}, 40, "unchanged and once"),
     ],
 )
 def test_what_it_cannot_serve_is_refused(family, changes, capacity, cause):

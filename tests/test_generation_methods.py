@@ -1,4 +1,4 @@
-"""Every member of transformers' cache: `HuggingFaceCache` agrees with `DynamicCache`, or refuses."""
+"""In every member, `HuggingFaceCache` agrees with `DynamicCache`, or refuses."""
 
 import copy
 import io
@@ -161,7 +161,7 @@ def test_questions_get_the_same_answers(device, padding):
     for name, arguments in LAYERS_ALIKE.items():
         assert use(layers[0], name, arguments) == use(layers[1], name, arguments), name
     for ours, stock in ((pair.ours, pair.stock), layers):
-        for name in filter(lambda name: hasattr(stock, name), CAPACITY):  # noqa: B023
+        for name in CAPACITY.keys() & dir(stock):
             assert use(ours, name, CAPACITY[name]) == 40, name
     pair.go_on()
 

@@ -21,9 +21,10 @@ _FORMAT_VERSION = 1
 class KVCache:
     """The keys and values of `batch` sequences of up to `capacity` tokens, allocated once.
 
-    With `bits=4`, rows are as from `quantize_kv(x, groups)`. `centre` first takes the prompt's mean
-    off the keys, and `rotate` turns keys and queries by a Hadamard matrix: attention is blind to
-    both, and both make 4 bits go further. With `bits=16`, rows are stored as they are, in `dtype`.
+    With `bits=4`, rows are as from `quantize_kv(x, groups)`. `centre` first takes the bias that the
+    prompt shows off the keys, and `rotate` turns keys and queries by a Hadamard matrix: attention
+    is blind to both, and both make 4 bits go further. With `bits=16`, rows are stored as they are,
+    in `dtype`.
     """
 
     def __init__(

@@ -133,10 +133,15 @@ class HuggingFaceCache(Cache):
             dense = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
             return sdpa_mask(**{**arguments, **dense})
         shown = arguments.get("attention_mask")
-        padding = None if shown is None else ~masks.fit(shown, layer.positions)
-        self._check_held_tokens(layer, arguments["batch_size"], padding)
+        padding = None if shown is None else ~masks.fit(shown, layer.positions + tokens)
+        if padding is not None and layer.left_out_just(padding):  # most steps: one host sync
+            mask = None
+        else:
+            held = None if padding is None else padding[:, : layer.positions]
+            self._check_held_tokens(layer, arguments["batch_size"], held)
+            mask = sdpa_mask(**{**arguments, "kv_length": tokens, "kv_offset": layer.positions})
         self._call = _Call(layer.positions, layer.is_initialized, held_are_checked=True)
-        return sdpa_mask(**{**arguments, "kv_length": tokens, "kv_offset": layer.positions})
+        return mask
 
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None

@@ -58,6 +58,14 @@ class Layer(CacheLayerMixin):
             "a HuggingFaceCache's layer cannot be updated by itself: it stores keys as it attends"
         )
 
+    def left_out_just(self, padding: Tensor) -> bool:
+        """Whether `padding`, [batch, positions + new tokens], is the layer's own and no more."""
+        if self.padding is None:
+            return self.knows_padding and not padding.any()
+        return torch.equal(
+            padding.to(self.padding.device), masks.fit(self.padding, padding.size(1))
+        )
+
     def check_held_tokens(self, batch: int, padding: Tensor | None) -> None:
         """Raises unless a call hides just what was left out. `padding` is [batch, positions]."""
         if self.cache is None or self.positions == 0:
