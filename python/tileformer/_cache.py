@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from . import _kv_format
 from ._decode import check_device, softmax_scale
+from ._emptiness import is_capturing
 from ._kv_format import HALF_DTYPES, HEAD_SIZES
-from ._layer_cache import CacheFormat, LayerCache, is_capturing
+from ._layer_cache import CacheFormat, LayerCache
 from ._paths import autocast_dtype, needs_gradient
 
 _FORMAT_VERSION = 1
@@ -20,9 +21,10 @@ _FORMAT_VERSION = 1
 class KVCache:
     """The keys and values of `batch` sequences of up to `capacity` tokens, allocated once.
 
-    With `bits=4`, rows are as from `quantize_kv(x, groups)`. `centre` first takes the prompt's mean
-    off the keys, and `rotate` turns keys and queries by a Hadamard matrix: attention is blind to
-    both, and both make 4 bits go further. With `bits=16`, rows are stored as they are, in `dtype`.
+    With `bits=4`, rows are as from `quantize_kv(x, groups)`. `centre` first takes the bias that the
+    prompt shows off the keys, and `rotate` turns keys and queries by a Hadamard matrix: attention
+    is blind to both, and both make 4 bits go further. With `bits=16`, rows are stored as they are,
+    in `dtype`.
     """
 
     def __init__(
@@ -115,13 +117,7 @@ class KVCache:
         if torch.compiler.is_dynamo_compiling():
             eager = torch.compiler.disable(KVCache.attend)
             return eager(self, q, k, v, layer, padding=padding, scale=scale)
-        part = self._layers[layer]
-        _check_tokens(part, k, v, padding)
-        _check_queries(q, k)
-        arguments = q, k, v, padding, softmax_scale(scale, q.size(3))
-        if needs_gradient((q, k, v)):
-            return _AttendWithoutGradient.apply(part, *arguments)
-        return part.attend(*arguments)
+        return self._attend(q, k, v, layer, padding, scale, padding_attends=False)
 
     def append(
         self, k: Tensor, v: Tensor, layer: int = 0, *, padding: Tensor | None = None
@@ -181,7 +177,32 @@ class KVCache:
             layer.lengths.copy_(state["lengths"][index])
             if layer.centres is not None:
                 layer.centres.copy_(state["centres"][index])
+                layer.emptiness.after_shrinking(layer.lengths)
             layer.longest = tokens
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: int,
+        padding: Tensor | None,
+        scale: float | None,
+        padding_attends: bool,
+    ) -> Tensor:
+        part = self._layers[layer]
+        _check_tokens(part, k, v, padding)
+        _check_queries(q, k)
+        arguments = q, k, v, padding, softmax_scale(scale, q.size(3)), padding_attends
+        if needs_gradient((q, k, v)):
+            return _AttendWithoutGradient.apply(part, *arguments)
+        return part.attend(*arguments)
+
+    def _selected(self, sources: Tensor) -> "KVCache":
+        """A new cache, whose sequence `i` is a copy of sequence `sources[i]`."""
+        selected = copy.copy(self)
+        selected._layers = [layer.selected(sources) for layer in self._layers]
+        return selected
 
     def _description(self) -> dict[str, Any]:
         return {"version": _FORMAT_VERSION, **self._layers[0].format._asdict()}
