@@ -29,7 +29,7 @@ def quantize_kv(x: Tensor, groups: int = 1) -> Tensor:
         )
     if choose(x).path == "stock":
         return _kv_format.quantize(x.detach(), groups)
-    return _kernels().quantize_kv(x.detach(), groups)
+    return decoding_kernels().quantize_kv(x.detach(), groups)
 
 
 def dequantize_kv(
@@ -49,7 +49,7 @@ def dequantize_kv(
         )
     if choose(rows.new_empty(0, dtype=dtype), (rows,)).path == "stock":
         return _kv_format.dequantize(rows, dtype)
-    return _kernels().dequantize_kv(rows, *format, dtype)
+    return decoding_kernels().dequantize_kv(rows, *format, dtype)
 
 
 def decode_attention(
@@ -74,10 +74,10 @@ def decode_attention(
     scale = softmax_scale(scale, q.size(3))
     if choose(q, (k_cache, v_cache, lengths)).path == "stock":
         return _kv_format.attend(q, k_cache, v_cache, lengths, scale)
-    return _kernels().decode_attention(q, k_cache, v_cache, lengths, groups, scale)
+    return decoding_kernels().decode_attention(q, k_cache, v_cache, lengths, groups, scale)
 
 
-def _kernels() -> ModuleType:
+def decoding_kernels() -> ModuleType:
     return operators if through_operators() else _C
 
 

@@ -39,6 +39,12 @@ def _look_up(path: str) -> tuple[Any, str]:
 
 
 @untraced
+def _home_of(path: str) -> str:
+    """The module in which the function that is there now was written."""
+    return getattr(getattr(*_look_up(path)), "__globals__", {}).get("__name__", "")
+
+
+@untraced
 def _is_replaced(path: str) -> bool:
     """By what it is, since a patch may be older than the import of tileformer."""
     owner, name = _look_up(path)
@@ -46,7 +52,7 @@ def _is_replaced(path: str) -> bool:
     if isinstance(function, BuiltinFunctionType):
         return function.__name__ != name
     home = owner if isinstance(owner, ModuleType) else sys.modules[owner.__module__]
-    defined_in = getattr(function, "__globals__", {}).get("__name__", "")
+    defined_in = _home_of(path)
     if defined_in.startswith("tileformer."):  # the kernels, by another way
         return False
     return defined_in != home.__name__ or function.__code__.co_name != name
@@ -85,6 +91,12 @@ def replaced(functions: Watched) -> str | None:
         if getattr(owner, name) is not own and _is_replaced(path):
             return f"{path} is replaced"
     return None
+
+
+def context_parallel() -> str | None:
+    """PyTorch's own replacement of attention. Anyone else's may be what is calling tileformer's."""
+    reason = replaced(SDPA)
+    return reason if reason and _home_of(SDPA[0][0]).startswith("torch.") else None
 
 
 def function_mode() -> str | None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import _C, _kv_format
 from ._centring import centre_of
+from ._decode import decoding_kernels
 from ._emptiness import Emptiness, is_capturing
 from ._kv_format import HALF_DTYPES, HEAD_SIZES, RowFormat
 from ._paths import choose
@@ -211,14 +212,17 @@ class LayerCache:
     def _decode(self, q: Tensor, scale: float) -> Tensor:
         if choose(q).path != "stock":
             groups = self.format.groups
-            return _C.decode_attention(q, self.keys, self.values, self.lengths, groups, scale)
+            return decoding_kernels().decode_attention(q, self.keys, self.values, self.lengths, groups, scale)
         used = slice(self.longest)
         return _kv_format.attend(q, self.keys[:, used], self.values[:, used], self.lengths, scale)
 
 
 def _attend_among(q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None, scale: float) -> Tensor:
     """A prompt needs nothing from the cache, so it takes the tiled kernels, and loses no bits."""
-    kept = None if padding is None else ~padding[:, None, None]
+    kept = None
+    if padding is not None:  # a weight of zero would not stop NaN there
+        kept = ~padding[:, None, None]
+        k, v = (t.masked_fill(padding[:, :, None, None], 0.0) for t in (k, v))
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     output = scaled_dot_product_attention(
         q, k, v, kept, is_causal=True, scale=scale, enable_gqa=True

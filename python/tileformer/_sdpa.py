@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ._autograd.attention import attention
 from ._autograd.support import cast_for_autocast
+from ._interception import context_parallel
 from ._masks import Masks
 from ._paths import AttentionCall, choose
 
@@ -25,7 +26,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """As `torch.nn.functional.scaled_dot_product_attention`: in a bool mask, True keeps."""
     call = AttentionCall(max(query.size(-1), value.size(-1)), (attn_mask,))
-    choice = choose(query, (key, value, attn_mask), attention=call)
+    choice = choose(query, (key, value, attn_mask), attention=call, stock_because=context_parallel())
     if choice.path == "stock":
         if is_causal and attn_mask is not None:
             attn_mask, is_causal = _with_causality(attn_mask, query, key), False

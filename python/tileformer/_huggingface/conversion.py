@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from .._classes import change_class
+from .._generation import switch
 from .anatomy import PLAIN_ATTENTION, read_parts
 from .attention import NAME
 from .heads import what_it_reads
@@ -12,6 +13,7 @@ from .layer import Layer
 from .models import REPLACEMENTS
 
 _ORIGINALS = {ours: theirs for theirs, ours in REPLACEMENTS.items()}
+_OUR_NAMES = NAME, switch.NAME  # the latter is in what 0.1.0 pickled after a HuggingFaceCache
 _FORMER = "_attn_implementation_before_convert"
 
 
@@ -73,6 +75,7 @@ def _config(layer: Layer) -> Any:
 
 
 def revert(model: nn.Module) -> None:
+    switch.end()  # which an interrupt may have left under way
     for module in model.modules():
         if isinstance(module, Layer):
             config = _config(module)
@@ -84,5 +87,5 @@ def revert(model: nn.Module) -> None:
             change_class(module, _ORIGINALS[type(module)])
     for module in model.modules():
         config = getattr(module, "config", None)
-        if config is not None and getattr(config, "_attn_implementation", None) == NAME:
+        if config is not None and getattr(config, "_attn_implementation", None) in _OUR_NAMES:
             config._attn_implementation = "sdpa"
