@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import masking_utils
+from transformers import PreTrainedConfig, masking_utils
 from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 
 from .. import _stock_attention
@@ -17,6 +17,7 @@ from .._paths import AttentionCall, choose
 from .._sdpa import scaled_dot_product_attention
 from .._tracing import untraced
 from .arguments import UNSERVED, is_requested
+from .causal_mask import CausalMask, as_dense, causal_mask, is_unchanged
 
 NAME = "tileformer"
 
@@ -30,7 +31,7 @@ def _takes_sdpa_masks(config_class: type) -> bool:
 def _has_model_on_the_interface(config_class: type) -> bool:
     """transformers lets any model ask for a registered attention, even one that never calls it.
 
-    Such a model would add a bool mask to its scores, or lose its causality for want of a mask.
+    Such a model would add a bool mask to its scores. A derived config stands for its base's models.
     """
     pending, models = [PreTrainedModel], []
     while pending:
@@ -38,11 +39,17 @@ def _has_model_on_the_interface(config_class: type) -> bool:
         pending += cls.__subclasses__()
         if cls.config_class is config_class and cls.__module__.startswith("transformers"):
             models.append(cls)
-    return not models or any(m._supports_sdpa and m._can_set_attn_implementation() for m in models)
+    if models:
+        return any(m._supports_sdpa and m._can_set_attn_implementation() for m in models)
+    bases = [base for base in config_class.__bases__ if base is not PreTrainedConfig]
+    return all(map(_has_model_on_the_interface, bases))
 
 
 def create_mask(**arguments: Any) -> Tensor | None:
-    """As for "sdpa". But mere padding is expanded and not copied, and is not read on the host."""
+    """As for "sdpa", but a causal mask is never left out.
+
+    Mere padding is expanded and not copied, and is not read on the host.
+    """
     config_class = type(arguments.get("config"))
     if not _takes_sdpa_masks(config_class):
         raise ValueError(
@@ -51,12 +58,16 @@ def create_mask(**arguments: Any) -> Tensor | None:
         )
     padding = arguments.get("attention_mask")
     is_bidirectional = arguments.get("mask_function") is masking_utils.bidirectional_mask_function
-    if padding is None or not is_bidirectional or padding.dim() != 2:
-        return masking_utils.sdpa_mask(**arguments)
-    first, keys = arguments.get("kv_offset", 0), arguments["kv_length"]
-    padding = masking_utils.prepare_padding_mask(padding, keys, first)
-    row = padding[:, None, None, first : first + keys]
-    return row.expand(arguments["batch_size"], 1, arguments["q_length"], keys)
+    keys = arguments["kv_length"]
+    shape = (arguments["batch_size"], 1, arguments["q_length"], keys)
+    if padding is not None and is_bidirectional and padding.dim() == 2:
+        first = arguments.get("kv_offset", 0)
+        padding = masking_utils.prepare_padding_mask(padding, keys, first)
+        return padding[:, None, None, first : first + keys].expand(shape)
+    mask = masking_utils.sdpa_mask(**arguments)
+    if mask is None and arguments.get("allow_is_causal_skip", True):
+        return causal_mask(shape, arguments.get("device", "cpu"))
+    return mask
 
 
 def attend(
@@ -75,11 +86,15 @@ def attend(
     for name, feature in UNSERVED.items():
         if arguments.get(name) is not None:
             raise ValueError(f'attn_implementation="{NAME}" does not have {feature} ({name})')
-    # A mask has any causality in it, and a single query is the last one.
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    if attention_mask is not None or query.size(2) == 1:
-        causal = False
-    mask = _with_bias(attention_mask, position_bias)
+    keeps, causal = _read_mask(attention_mask, query.size(2), key.size(2))
+    # Without a mask "eager" sees every key, while "sdpa" goes by this flag. One of them is wrong.
+    claims_causality = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    if attention_mask is None and claims_causality and query.size(2) > 1:
+        raise ValueError(
+            f'attn_implementation="{NAME}" needs an attention_mask here: {type(module).__name__} '
+            'is causal but got no mask, so under "eager" it would see future tokens'
+        )
+    mask = _with_bias(keeps, position_bias)
     if is_requested("output_attentions", getattr(module, "config", None), arguments):
         context, weights = _attend_with_weights(query, key, value, mask, causal, dropout, scaling)
     else:
@@ -88,7 +103,39 @@ def attend(
             query, key, value, mask, dropout, causal, scale=scaling, enable_gqa=grouped
         )
         weights = None
-    return context.transpose(1, 2).contiguous(), weights
+    context = context.transpose(1, 2)
+    if keeps is not None and _differs_by_query(keeps):
+        context, weights = _spread_empty_rows(context, weights, value, keeps)
+    return context.contiguous(), weights
+
+
+def _read_mask(mask: Tensor | None, queries: int, keys: int) -> tuple[Tensor | None, bool]:
+    """The mask for the kernels, and whether they are to apply causality themselves."""
+    if not isinstance(mask, CausalMask):
+        return mask, False
+    if is_unchanged(mask) and mask.size(2) == queries and mask.size(3) == keys:
+        if queries == 1:  # a branch, since a compiled comparison of sizes is not a bool
+            return None, False
+        return None, True
+    return as_dense(mask), False
+
+
+def _differs_by_query(mask: Tensor) -> bool:
+    """Any other bool mask has an empty row only in a sequence that has no real token yet."""
+    return mask.dtype is torch.bool and mask.dim() == 4 and mask.size(2) > 1 and mask.stride(2) != 0
+
+
+def _spread_empty_rows(
+    context: Tensor, weights: Tensor | None, value: Tensor, keeps: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """A query that may see no key, as left padding is, gets equal weights, as under "eager".
+
+    The kernels give it zeros. That would show in real tokens after a convolution or a recurrence.
+    """
+    sees = keeps.any(3, keepdim=True)  # [batch, 1 or heads, queries, 1]
+    mean = value.mean(2).to(context.dtype).repeat_interleave(context.size(2) // value.size(1), 1)
+    context = torch.where(sees.transpose(1, 2), context, mean[:, None])
+    return context, None if weights is None else torch.where(sees, weights, 1 / value.size(2))
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:

@@ -1,0 +1,85 @@
+"""A causal mask that is built only if a model reads it.
+
+"sdpa" leaves a plain causal mask out, and counts on each model to make up for that. Some do not,
+and see future tokens. This stands where that None would. To a model it is the dense mask, and our
+attention need not read it while it is unchanged.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+# What models ask about a mask, and torch.compile about an input. Anything else builds the mask.
+_PROPERTIES = (
+    *("shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad", "_base"),
+    *("is_cuda", "is_leaf", "is_mkldnn", "is_nested", "is_quantized", "is_sparse"),
+)
+_METHODS = (
+    *("size", "dim", "stride", "storage_offset", "untyped_storage"),
+    *("is_floating_point", "is_conj", "is_neg", "_is_view"),
+)
+_READS_NO_VALUE = (
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+    *(getattr(Tensor, name) for name in _METHODS),
+    torch.is_floating_point,
+    Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
+)
+
+
+class CausalMask(Tensor):
+    """[batch, 1, queries, keys], in which True keeps. Query i sees keys 0 to i; a lone one, all."""
+
+    _dense: Tensor | None
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _READS_NO_VALUE:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if args and isinstance(mask := args[0], CausalMask) and mask._dense is None:
+            # Checkpointing, `generate` and `device_map` do these on the way to a layer.
+            if func in (Tensor.detach, Tensor.contiguous):
+                return mask
+            if func is Tensor.to:
+                probe = torch.empty(0, dtype=torch.bool, device=mask.device)
+                moved = probe.to(*args[1:], **kwargs)
+                if moved.dtype is torch.bool:
+                    return mask if moved is probe else causal_mask(mask.shape, moved.device)
+        args, kwargs = tree_map_only(CausalMask, as_dense, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def causal_mask(shape: tuple[int, ...], device: torch.device | str) -> Tensor:
+    # These bytes are never read. A stride of 0 along the queries would pass for mere padding.
+    unread = torch.empty(shape[2] + shape[3], dtype=torch.bool, device=device)
+    if type(unread) is not Tensor:  # a fake tensor, which cannot change its class
+        return _build(shape, device)
+    mask = unread.as_strided(shape, (0, 0, 1, 1)).as_subclass(CausalMask)
+    mask._dense = None
+    return mask
+
+
+def as_dense(mask: CausalMask) -> Tensor:
+    """The same tensor every time, so that a write to the mask, or to a view of it, lasts."""
+    if mask._dense is None:
+        mask._dense = _build(mask.shape, mask.device)
+    return mask._dense
+
+
+def _build(shape: tuple[int, ...], device: torch.device | str) -> Tensor:
+    everything = torch.ones((), dtype=torch.bool, device=device).expand(shape)
+    return everything.clone() if shape[2] == 1 else everything.tril()
+
+
+def is_unchanged(mask: CausalMask) -> bool:
+    """A read is no change: a checkpointed layer must run as it did before a later one read."""
+    if mask._dense is None:
+        return True
+    counts_writes = not (torch.compiler.is_compiling() or mask._dense.is_inference())
+    return counts_writes and mask._dense._version == 0
