@@ -1,4 +1,4 @@
-"""Hugging Face models after `convert`, and `attn_implementation="tileformer"`."""
+"""Hugging Face models after `convert`."""
 
 import copy
 import functools
@@ -268,67 +268,6 @@ def test_a_decoder_keeps_its_layers():
     stock, ours = twins("Bert", "cpu", is_decoder=True)
     assert type(ours.encoder.layer[0]) is type(stock.encoder.layer[0])
     assert type(ours.embeddings.LayerNorm) is not nn.LayerNorm
-
-
-OTHERS = {
-    "Llama": {"hidden_size": 64, "intermediate_size": 64, "num_key_value_heads": 2},
-    "T5": {
-        "num_decoder_layers": 2,
-        "d_model": 64,
-        "d_kv": 16,
-        "d_ff": 64,
-        "dropout_rate": 0.0,
-        "decoder_start_token_id": 0,
-    },
-}
-
-
-@pytest.mark.parametrize("family", OTHERS)
-def test_other_models_can_ask_for_the_attention(device, family):
-    config = transformers.AutoConfig.for_model(
-        family.lower(), vocab_size=50, num_hidden_layers=2, num_attention_heads=4, **OTHERS[family]
-    )
-    auto = (
-        transformers.AutoModelForSeq2SeqLM if family == "T5" else transformers.AutoModelForCausalLM
-    )
-    stock, ours = (
-        auto.from_config(copy.deepcopy(config), attn_implementation=name).to(device).eval()
-        for name in ("eager", "tileformer")
-    )
-    ours.load_state_dict(stock.state_dict())
-    for lengths in ((17, 17), (17, 6)):
-        inputs = inputs_for(family, device, lengths)
-        logits = [model(**inputs, labels=inputs["input_ids"]).logits for model in (ours, stock)]
-        torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
-    inputs["attention_mask"] = inputs["attention_mask"].flip(1)
-    options = {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
-    assert torch.equal(ours.generate(**inputs, **options), stock.generate(**inputs, **options))
-
-
-@pytest.mark.parametrize("name", ["softcap", "s_aux", "sinks", "indices", "block_indices"])
-def test_what_the_attention_lacks_is_refused(name):
-    attend, x = transformers.AttentionInterface()["tileformer"], torch.ones(1, 1, 2, 8)
-    with pytest.raises(ValueError, match=name):
-        attend(nn.Module(), x, x, x, None, **{name: torch.ones(1)})
-
-
-@pytest.mark.parametrize("family", ["bloom", "codegen", "xglm", "mpnet", "roformer"])
-def test_a_model_off_the_attention_interface_is_refused_or_right(family):
-    """A later release may move any of them onto it."""
-    sizes = {"vocab_size": 50, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
-    config = transformers.AutoConfig.for_model(family, **sizes, rotary_dim=8)
-    stock, ours = (
-        transformers.AutoModel.from_config(copy.deepcopy(config), attn_implementation=name).eval()
-        for name in ("eager", "tileformer")
-    )
-    ours.load_state_dict(stock.state_dict())
-    inputs = inputs_for(family, "cpu")
-    try:
-        output = ours(**inputs)[0]
-    except ValueError as error:
-        assert "attention interface" in str(error) and not stock._supports_sdpa
-    else:
-        torch.testing.assert_close(output, stock(**inputs)[0], atol=1e-4, rtol=1e-4)
 
 
 def test_the_generation_cache_refuses_what_sdpa_would_get_wrong():
