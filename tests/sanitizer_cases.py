@@ -64,6 +64,8 @@ def layer_cases():
     for activation, autocast in itertools.product(("relu", "gelu"), (False, True)):
         options = {"activation": activation, "skip_padding": True}
         layer_case(150, 24, 200, autocast=autocast, padding=padding, **options)
+    with tileformer.use_attention("materialised"):
+        layer_case(150, 21, 37, padding=padding, skip_padding=True)
 
 
 if __name__ == "__main__":

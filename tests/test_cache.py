@@ -262,3 +262,16 @@ def test_bad_arguments_are_named_and_change_nothing(device, call, error, cause):
     with pytest.raises(error, match=cause):
         call(cache, *draw(device, 2))
     assert_same_state(cache.state_dict(), before)
+
+
+@each_format
+def test_nan_in_the_padding_stays_out(device, options):
+    outputs = []
+    for junk in (0.0, torch.nan):
+        torch.manual_seed(1)
+        cache = KVCache(1, 3, 30, 2, 64, device=device, **options)
+        for tokens in (20, 5):  # a prompt, and a later chunk
+            padding = torch.rand(3, tokens).to(device) < 0.3
+            padded = (t.masked_fill(padding[..., None, None], junk) for t in draw(device, tokens))
+            outputs.append(cache.attend(*padded, padding=padding))
+    assert torch.equal(torch.cat(outputs[:2], 1), torch.cat(outputs[2:], 1))

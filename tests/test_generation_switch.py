@@ -178,6 +178,7 @@ def test_a_model_that_the_first_release_left_switched(device):
     model = pickle.loads(pickle.dumps(model))
     assert torch.equal(generate(model, inputs).logits[-1], stock.logits[-1])
     assert_same_generation(generate(model, inputs, HuggingFaceCache(model, 29, **EXACT)), stock)
+    assert b"tileformer" not in pickle.dumps(tileformer.revert(model))
 
 
 @pytest.mark.parametrize("name", ["eager", "sdpa"])

@@ -10,7 +10,7 @@ from torch import nn
 
 from support.families import tiny_model, twin
 from support.huggingface import build, transformers
-from tileformer import convert
+from tileformer import _sdpa, convert
 from tileformer._huggingface import attention, causal_mask
 
 LENGTH = 6
@@ -40,7 +40,7 @@ def assert_close(actual, expected):
 @pytest.fixture
 def never_built(monkeypatch):
     """Fails the test if a mask is built, or reaches the attention."""
-    unwatched = attention.scaled_dot_product_attention
+    unwatched = _sdpa.attend
 
     def without_a_mask(query, key, value, mask, *args, **kwargs):
         assert mask is None
@@ -49,7 +49,7 @@ def never_built(monkeypatch):
     def refuse(mask):
         raise AssertionError("the mask was built")
 
-    monkeypatch.setattr(attention, "scaled_dot_product_attention", without_a_mask)
+    monkeypatch.setattr(_sdpa, "attend", without_a_mask)
     monkeypatch.setattr(causal_mask, "as_dense", refuse)
 
 

@@ -14,9 +14,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tileformer
 from support.accuracy import stock_training_path
+from support.huggingface import build, inputs_for, transformers
 from support.layers import converted, our_layer, run_module, stock_layer
 from support.subjects import SUBJECTS, Call, tokens, twins
 from tileformer import _interception
+from tileformer import functional as TF
 
 pytestmark = pytest.mark.filterwarnings("ignore:tileformer is using stock")
 
@@ -25,9 +27,12 @@ def halved(result):
     return (0.5 * result[0], *result[1:]) if isinstance(result, tuple) else 0.5 * result
 
 
+def halving_function(original):
+    return lambda *args, **kwargs: halved(original(*args, **kwargs))
+
+
 def halving(owner, name):
-    original = getattr(owner, name)
-    return mock.patch.object(owner, name, lambda *a, **k: halved(original(*a, **k)))
+    return mock.patch.object(owner, name, halving_function(getattr(owner, name)))
 
 
 class HalvingFunction(TorchFunctionMode):
@@ -134,7 +139,7 @@ def test_strict_and_explain_name_the_interception():
 @pytest.mark.gpu
 def test_the_default_device_and_our_own_functions_intercept_nothing():
     layer, x = our_layer("cuda"), torch.randn(2, 9, 64, device="cuda")
-    ours = tileformer.functional.scaled_dot_product_attention
+    ours = TF.scaled_dot_product_attention
     with torch.device("cuda"), mock.patch.object(F, "scaled_dot_product_attention", ours):
         assert tileformer.explain(layer, x)[0].path == "fused"
 
@@ -197,3 +202,44 @@ def test_flops_of_an_exported_layer(trained, norm_first):
     x = torch.randn(2, 9, 64, device="cuda")
     program = torch.export.export(converted(stock), (x,)).module()
     assert flops(program, x, "fb") == flops(stock, x, "fb") > 0
+
+
+@pytest.mark.parametrize("name", ["F.sdpa", "sdpa", "eager", "tileformer"])
+def test_a_converted_bert_calls_a_replaced_attention(device, lenient, name):
+    stock = build("Bert", device, attn_implementation="eager" if name == "eager" else "sdpa")
+    ours, inputs = converted(stock), inputs_for("Bert", device)
+    if name == "F.sdpa":
+        interception = halving(F, "scaled_dot_product_attention")
+    elif name == "eager":
+        interception = halving(transformers.models.bert.modeling_bert, "eager_attention_forward")
+    else:
+        registry = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+        if name == "tileformer":  # which is the name that a tool finds in the converted model
+            stock.set_attn_implementation(name)
+        interception = mock.patch.dict(
+            registry._local_mapping, {name: halving_function(registry[name])}
+        )
+    before = ours(**inputs)[0]
+    with interception:
+        output = ours(**inputs)[0]
+        torch.testing.assert_close(output, stock(**inputs)[0], atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(output, before, atol=1e-2)
+
+
+@pytest.mark.gpu
+def test_context_parallel_is_noticed_while_it_lasts(tmp_path, monkeypatch):
+    from torch.distributed.tensor.experimental import context_parallel
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    layer, x = our_layer("cuda"), torch.randn(2, 4, 16, 64, device="cuda")
+    calls = lambda: layer(x[0]), lambda: TF.scaled_dot_product_attention(x, x, x)
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        with context_parallel(torch.distributed.init_device_mesh("cuda", (1,))):
+            for call in calls:
+                with pytest.raises(RuntimeError, match="attention is replaced"):
+                    call()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert all(call().isfinite().all() for call in calls)

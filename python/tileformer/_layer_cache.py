@@ -212,7 +212,9 @@ class LayerCache:
     def _decode(self, q: Tensor, scale: float) -> Tensor:
         if choose(q).path != "stock":
             groups = self.format.groups
-            return decoding_kernels().decode_attention(q, self.keys, self.values, self.lengths, groups, scale)
+            return decoding_kernels().decode_attention(
+                q, self.keys, self.values, self.lengths, groups, scale
+            )
         used = slice(self.longest)
         return _kv_format.attend(q, self.keys[:, used], self.values[:, used], self.lengths, scale)
 

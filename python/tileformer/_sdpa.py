@@ -4,7 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ._autograd.attention import attention
 from ._autograd.support import cast_for_autocast
@@ -25,8 +25,26 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """As `torch.nn.functional.scaled_dot_product_attention`: in a bool mask, True keeps."""
-    call = AttentionCall(max(query.size(-1), value.size(-1)), (attn_mask,))
-    choice = choose(query, (key, value, attn_mask), attention=call, stock_because=context_parallel())
+    tensors = query, key, value, attn_mask
+    return attend(*tensors, dropout_p, is_causal, scale, enable_gqa, None, context_parallel())
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    module: nn.Module | None,
+    intercepted: str | None,
+) -> Tensor:
+    """The same on behalf of `module`; by PyTorch's function, if something has `intercepted` it."""
+    call = AttentionCall(max(query.size(-1), value.size(-1)), (attn_mask,), drops=dropout_p > 0)
+    others = key, value, attn_mask
+    choice = choose(query, others, module=module, attention=call, stock_because=intercepted)
     if choice.path == "stock":
         if is_causal and attn_mask is not None:
             attn_mask, is_causal = _with_causality(attn_mask, query, key), False

@@ -8,9 +8,10 @@ import inspect
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionMaskInterface
 
 from .._huggingface.arguments import SPARSE
+from .._huggingface.former import function_named
 from . import switch
 
 
@@ -23,10 +24,7 @@ def attend(module: nn.Module, *tensors: Tensor | None, **arguments: Any) -> Any:
     if any(arguments.get(name) is not None for name in SPARSE):
         raise ValueError('sparse attention needs model.set_attn_implementation("sdpa") again')
     name = _implementation(getattr(module, "config", None))
-    if name == "eager":  # which is in no registry: each model's file has its own
-        function = inspect.unwrap(type(module).forward).__globals__["eager_attention_forward"]
-    else:
-        function = AttentionInterface()[name]
+    function = function_named(name, inspect.unwrap(type(module).forward).__module__)
     return function(module, *tensors, **arguments)
 
 

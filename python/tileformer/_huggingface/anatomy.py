@@ -15,6 +15,7 @@ from .._patches import forwards, unpatched
 from .._paths import unusual_tensor
 from .arguments import UNSERVED, is_requested
 from .attention import NAME
+from .former import former_name, is_replaced
 
 PLAIN_ATTENTION = (NAME, "sdpa", "eager")  # the others may have rules of their own
 _ACTIVATIONS = {
@@ -96,8 +97,12 @@ def read_parts(layer: nn.Module, anatomy: Anatomy, arguments: dict[str, Any]) ->
         if change is not None:
             return f"{path} {change}"
     attention = found[anatomy.attention]
-    if attention.config._attn_implementation not in PLAIN_ATTENTION:
-        return f"attn_implementation is {attention.config._attn_implementation}"
+    implementation = attention.config._attn_implementation
+    if implementation not in PLAIN_ATTENTION:
+        return f"attn_implementation is {implementation}"
+    for function in (implementation, former_name(attention)):
+        if is_replaced(function, type(attention).__module__):
+            return f"the attention function named {function} is replaced"
     if is_requested("output_attentions", attention.config, arguments):
         return "output_attentions=True asks for the probabilities"
     if attention.is_causal or arguments.get("is_causal"):

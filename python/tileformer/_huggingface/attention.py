@@ -9,15 +9,16 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, masking_utils
 from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 
-from .. import _stock_attention
+from .. import _sdpa, _stock_attention
 from .._autograd.attention import attention
 from .._autograd.support import cast_for_autocast
+from .._interception import ATTENTION, SDPA, replaced
 from .._masks import Masks
 from .._paths import AttentionCall, choose
-from .._sdpa import scaled_dot_product_attention
 from .._tracing import untraced
 from .arguments import UNSERVED, is_requested
 from .causal_mask import CausalMask, as_dense, causal_mask, is_unchanged
+from .former import former_name, function_named, is_replaced
 
 NAME = "tileformer"
 
@@ -83,6 +84,13 @@ def attend(
     **arguments: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """From [batch, heads, length, size] to [batch, length, heads, size]. In a mask, True keeps."""
+    former, home = former_name(module), type(module).__module__
+    if former is not None and is_replaced(former, home):
+        mask = _as_added(attention_mask, query.dtype) if former == "eager" else attention_mask
+        function = function_named(former, home)
+        return function(
+            module, query, key, value, mask, dropout=dropout, scaling=scaling, **arguments
+        )
     for name, feature in UNSERVED.items():
         if arguments.get(name) is not None:
             raise ValueError(f'attn_implementation="{NAME}" does not have {feature} ({name})')
@@ -96,17 +104,26 @@ def attend(
         )
     mask = _with_bias(keeps, position_bias)
     if is_requested("output_attentions", getattr(module, "config", None), arguments):
-        context, weights = _attend_with_weights(query, key, value, mask, causal, dropout, scaling)
+        context, weights = _attend_with_weights(
+            module, query, key, value, mask, causal, dropout, scaling
+        )
     else:
         grouped = bool(key.size(1) != query.size(1))
-        context = scaled_dot_product_attention(
-            query, key, value, mask, dropout, causal, scale=scaling, enable_gqa=grouped
+        context = _sdpa.attend(
+            query, key, value, mask, dropout, causal, scaling, grouped, module, replaced(SDPA)
         )
         weights = None
     context = context.transpose(1, 2)
-    if keeps is not None and _differs_by_query(keeps):
+    if keeps is not None and _differs_by_query(keeps) and former != "sdpa":
         context, weights = _spread_empty_rows(context, weights, value, keeps)
     return context.contiguous(), weights
+
+
+def _as_added(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """As "eager" takes it."""
+    if mask is None or mask.dtype is not torch.bool:
+        return mask
+    return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, torch.finfo(dtype).min)
 
 
 def _read_mask(mask: Tensor | None, queries: int, keys: int) -> tuple[Tensor | None, bool]:
@@ -145,6 +162,7 @@ def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
 
 
 def _attend_with_weights(
+    module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -155,8 +173,9 @@ def _attend_with_weights(
 ) -> tuple[Tensor, Tensor | None]:
     key, value = (t.repeat_interleave(query.size(1) // t.size(1), 1) for t in (key, value))
     masks = Masks(None, ~mask if mask is not None and mask.dtype is torch.bool else mask, causal)
-    call = AttentionCall(query.size(3), (mask,), need_weights=True)
-    kind = choose(query, (key, value, mask), attention=call).attention
+    call = AttentionCall(query.size(3), (mask,), need_weights=True, drops=dropout > 0)
+    others, intercepted = (key, value, mask), replaced(ATTENTION)
+    kind = choose(query, others, module=module, attention=call, stock_because=intercepted).attention
     if not kind:
         return _stock_attention.attend(query, key, value, masks, dropout, True, scale)
     query, key, value = cast_for_autocast(query, key, value)

@@ -1,20 +1,18 @@
 """`convert` and `revert`, for the modules of `transformers`."""
 
-from typing import Any
-
 from torch import nn
 
 from .._classes import change_class
 from .._generation import switch
 from .anatomy import PLAIN_ATTENTION, read_parts
 from .attention import NAME
+from .former import FORMER
 from .heads import what_it_reads
 from .layer import Layer
 from .models import REPLACEMENTS
 
 _ORIGINALS = {ours: theirs for theirs, ours in REPLACEMENTS.items()}
 _OUR_NAMES = NAME, switch.NAME  # the latter is in what 0.1.0 pickled after a HuggingFaceCache
-_FORMER = "_attn_implementation_before_convert"
 
 
 def convert(model: nn.Module) -> list[nn.Module]:
@@ -29,14 +27,17 @@ def convert(model: nn.Module) -> list[nn.Module]:
         and not getattr(getattr(module, "config", module), "is_decoder", False)
         and not change_class(module, REPLACEMENTS[type(module)])
     ]
-    for layer in _layers(model):
-        config = _config(layer)
+    switched = []
+    for attention in map(_attention, _layers(model)):
+        config = getattr(attention, "config", None)
         # transformers will not save a config that has `output_attentions` and is not "eager".
         if config is None or config.output_attentions:
             continue
         if config._attn_implementation in PLAIN_ATTENTION and config._attn_implementation != NAME:
-            layer.__dict__[_FORMER] = config._attn_implementation
-            config._attn_implementation = NAME
+            attention.__dict__[FORMER] = config._attn_implementation
+            switched.append(config)
+    for config in switched:  # only now, since layers share them
+        config._attn_implementation = NAME
     return hidden
 
 
@@ -70,16 +71,18 @@ def _layers(model: nn.Module) -> list[Layer]:
     return [module for module in model.modules() if isinstance(module, Layer)]
 
 
-def _config(layer: Layer) -> Any:
-    return getattr(layer.get_submodule(layer.anatomy.attention), "config", None)
+def _attention(layer: Layer) -> nn.Module:
+    return layer.get_submodule(layer.anatomy.attention)
 
 
 def revert(model: nn.Module) -> None:
     switch.end()  # which an interrupt may have left under way
     for module in model.modules():
         if isinstance(module, Layer):
-            config = _config(module)
-            former = module.__dict__.pop(_FORMER, None)
+            attention = _attention(module)
+            config = getattr(attention, "config", None)
+            # In 0.1.0's pickles, the first layer has it.
+            former = attention.__dict__.pop(FORMER, module.__dict__.pop(FORMER, None))
             module.__dict__.pop("_keeps_first_position", None)
             if config is not None and former is not None:
                 config._attn_implementation = former
