@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tileformer
-from support.accuracy import DTYPES, assert_accurate, short, stock_training_path
+from support.accuracy import DTYPES, assert_accurate_over_draws, short, stock_training_path
 from support.layers import converted, each_route, randomised, run_module, stock_layer
 from tileformer import _C
 from tileformer import functional as TF
@@ -33,26 +33,29 @@ def attempt(module, *inputs, **arguments):
 
 def judge(stock, ours, x, autocast, *others, **arguments):
     """Returns whether the call worked."""
-    with changed("strict", torch.float64 not in (x.dtype, autocast)):
-        results = attempt(ours, x, *others, autocast=autocast, **arguments)
-    with stock_training_path():
-        peer = attempt(stock, x, *others, autocast=autocast, **arguments)
-        if isinstance(results, Exception):
-            assert isinstance(peer, Exception), results
-            return False
-        exact = run_module(
-            copy.deepcopy(stock).double(), x, *others, cast=torch.float64, **arguments
-        )
+    double = copy.deepcopy(stock).double()
+
+    def sides(x):
+        with changed("strict", torch.float64 not in (x.dtype, autocast)):
+            results = attempt(ours, x, *others, autocast=autocast, **arguments)
+        with stock_training_path():
+            peer = attempt(stock, x, *others, autocast=autocast, **arguments)
+            exact = run_module(double, x, *others, cast=torch.float64, **arguments)
+        return results, peer, exact, exact
+
+    results, peer, exact, _ = first = sides(x)
+    if isinstance(results, Exception):
+        assert isinstance(peer, Exception), results
+        return False
     if isinstance(peer, Exception):  # there is no peer, so the coarsest type sets the bound
         used = (x.dtype, autocast, *(tensor.dtype for tensor in results.values()))
-        precision = max(filter(None, used), key=lambda dtype: torch.finfo(dtype).eps)
-        rough = 4 * torch.finfo(precision).eps
+        rough = 4 * max(torch.finfo(dtype).eps for dtype in used if dtype)
         for name, tensor in exact.items():
             assert (results[name] - tensor).norm() <= rough * tensor.norm(), name
         return True
     # In float64 stock is its own reference, and under autocast the norms run in float32 even so.
     precision = torch.float32 if torch.float64 in (x.dtype, autocast) else autocast or x.dtype
-    assert_accurate(results, peer, exact, precision)
+    assert_accurate_over_draws(first, lambda: sides(torch.randn_like(x)), precision)
     return True
 
 

@@ -143,6 +143,8 @@ def test_a_gradient_that_is_a_subclass_or_has_a_tangent(name):
 
     expected, both = tuple(map(gradient, pair)), gradient(TwoTensor(*pair))
     assert_close((both.a, both.b), expected)
+    if name == "save_memory":  # PyTorch has no forward derivative of its SiLU's backward
+        return
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(*pair)
         assert_close(tuple(forward_ad.unpack_dual(gradient(dual))), expected)

@@ -236,7 +236,8 @@ def test_context_parallel_is_noticed_while_it_lasts(tmp_path, monkeypatch):
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
-        with context_parallel(torch.distributed.init_device_mesh("cuda", (1,))):
+        mesh = torch.distributed.init_device_mesh("cuda", (1,))
+        with context_parallel(mesh, buffers=[x.clone()], buffer_seq_dims=[2]):
             for call in calls:
                 with pytest.raises(RuntimeError, match="attention is replaced"):
                     call()

@@ -93,7 +93,7 @@ def test_opcheck(case):
 @each_route
 @pytest.mark.parametrize("kind", ["portable", "materialised"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "amp-bf16"])
-def test_one_plan_serves_every_size(width, kind, precision):
+def test_one_plan_serves_every_size(width, kind, precision, deterministic):
     dtype, autocast = PRECISIONS[precision]
     for norm_first, activation, lean, hidden in itertools.product(
         (False, True), ("relu", "gelu"), (False, True), (8, 1024)

@@ -16,7 +16,7 @@ from torch import nn
 import tileformer
 from support import replay
 from support.accuracy import (
-    assert_accurate,
+    assert_accurate_over_draws,
     awkward,
     same_operators_off_the_gpu,
     stock_training_path,
@@ -157,27 +157,10 @@ def read_real_tokens_only(layer, padding):
 
 
 def check_case(case, device):
-    """By the accuracy rule.
-
-    For a tensor of a few elements, the ratio of two rounding errors is luck. So results that break
-    the rule are judged again, together with those from other values in the same shapes.
-    """
     dtype, autocast = PRECISIONS[case["precision"]]
     torch.manual_seed(case["seed"])
     torch.use_deterministic_algorithms(case["deterministic"], warn_only=True)
-
-    def judge(results, peer, exact, peers_exact):
-        assert_accurate(results, peer, exact, autocast or dtype, peers_exact)
-
-    first = run(case, device)
-    try:
-        judge(*first)
-    except AssertionError:
-        sides = zip(first, *(run(case, device) for _ in range(15)), strict=True)
-        pooled = (
-            {name: torch.stack([r[name] for r in side]) for name in side[0]} for side in sides
-        )
-        judge(*pooled)
+    assert_accurate_over_draws(run(case, device), lambda: run(case, device), autocast or dtype)
 
 
 @pytest.mark.filterwarnings("ignore:.*deterministic", "ignore:.*cannot honour")

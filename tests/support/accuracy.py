@@ -55,6 +55,23 @@ def assert_accurate(ours, stock, reference, precision, stock_reference=None):
     assert not failures, "inaccurate: " + "; ".join(failures)
 
 
+def assert_accurate_over_draws(first, draw_again, precision):
+    """`first` and each draw are `assert_accurate`'s results: ours, stock's, and a reference each.
+
+    For a tensor of a few elements, the ratio of two rounding errors is luck. So results that break
+    the rule are judged again, together with those from other values in the same shapes.
+    """
+
+    def judge(ours, stock, reference, stock_reference):
+        assert_accurate(ours, stock, reference, precision, stock_reference)
+
+    try:
+        judge(*first)
+    except AssertionError:
+        sides = zip(first, *(draw_again() for _ in range(15)), strict=True)
+        judge(*({name: torch.stack([r[name] for r in side]) for name in side[0]} for side in sides))
+
+
 def output_gradient(output, index=0):
     """The same values at every precision."""
     generator = torch.Generator(output.device).manual_seed(1234 + index)

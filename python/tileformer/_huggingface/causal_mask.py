@@ -18,7 +18,7 @@ _PROPERTIES = (
     *("is_cuda", "is_leaf", "is_mkldnn", "is_nested", "is_quantized", "is_sparse"),
 )
 _METHODS = (
-    *("size", "dim", "stride", "storage_offset", "untyped_storage"),
+    *("size", "dim", "get_device", "stride", "storage_offset", "untyped_storage"),
     *("is_floating_point", "is_conj", "is_neg", "_is_view"),
 )
 _READS_NO_VALUE = (
