@@ -1,17 +1,25 @@
-// The attention op, in either form, on [batch, heads, length, size] tensors with any strides.
+// Attention on [batch, heads, length, size] tensors.
 #pragma once
 
-#include "ops/attention_setting.h"
+#include "ops/masks.h"
 
 namespace tileformer {
 
-// Returns the output, then what the backward needs: the statistics and nothing (tiled), or the
-// probabilities before and after dropout (materialised).
+struct AttentionOptions {
+  layer::AttentionKind kind = layer::AttentionKind::kMaterialised;
+  double scale = 1;
+  double dropout = 0;
+  bool causal = false;
+  bool true_keeps = false;  // what True means in a bool mask
+};
+
+// Returns the output; the statistics or the probabilities; and those after dropout.
 std::array<Tensor, 3> attention_forward(const Tensor& query, const Tensor& key, const Tensor& value,
                                         const MaybeMasks& masks, const MaybeTensor& seed,
                                         const AttentionOptions& options, bool save);
 
-// Returns the gradients of the query, key and value, and (materialised) of the masked scores.
+// `results` are the forward's. Returns the gradients of the query, key and value; and from
+// materialised attention, of the scores.
 std::array<Tensor, 4> attention_backward(const Tensor& grad_out, const MaybeTensor& grad_weights,
                                          const Tensor& query, const Tensor& key,
                                          const Tensor& value, const MaybeMasks& masks,

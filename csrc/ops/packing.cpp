@@ -8,37 +8,26 @@
 #include <span>
 
 #include "kernels/packing/packing.h"
-#include "ops/attention_setting.h"
+#include "ops/masks.h"
+#include "tuning/host.h"
 
 namespace tileformer {
 namespace {
 
 constexpr int64_t kMostTokens = std::numeric_limits<int32_t>::max() / 2;
 
-ScoreMask describe(const Tensor& padding) {
-  return describe_mask(padding, {padding.size(0), 1, 1, padding.size(3)}, false);
+ScoreMask describe(const Tensor& padding, bool true_keeps) {
+  const auto [kind, strides] =
+      layout_of_mask(padding, {padding.size(0), 1, 1, padding.size(3)}, true_keeps);
+  return {address(padding, padding.scalar_type()), kind, strides[0], 0, 0, strides[3]};
 }
 
-// Attention hands out work in this order, and ends most evenly on short sequences. Many sequences
-// even out by themselves.
+// Attention hands out its work in this order.
 void put_longest_first(std::span<int32_t> order, std::span<const SequenceCensus> census) {
-  constexpr size_t kMostSorted = 512;
   std::iota(order.begin(), order.end(), 0);
-  if (order.size() > kMostSorted) return;
+  if (order.size() > tuning::kMostSortedSequences) return;
   std::stable_sort(order.begin(), order.end(),
                    [&](int32_t a, int32_t b) { return census[a].length > census[b].length; });
-}
-
-MoveParams describe_move(const Tensor& padded, const Tensor& packed, const Tensor& first_rows,
-                         bool batch_first) {
-  const DType dtype = dtype_of(packed);
-  return {.batch = padded.size(batch_first ? 0 : 1),
-          .length = padded.size(batch_first ? 1 : 0),
-          .batch_first = batch_first,
-          .token_bytes = packed.size(2) * size_of(dtype),
-          .first_rows = pointer_to<int32_t>(first_rows),
-          .padded = address(padded, dtype),
-          .packed = address(packed, dtype)};
 }
 
 MoveParams describe_move(const Tensor& padded, const Tensor& packed, const PackingPlan& plan,
@@ -50,26 +39,33 @@ MoveParams describe_move(const Tensor& padded, const Tensor& packed, const Packi
   check_shape(padded, "the padded tokens",
               {batch_first ? batch : length, batch_first ? length : batch, width});
   check_shape(packed, "the packed tokens", {1, plan.tokens, width});
-  MoveParams params = describe_move(padded, packed, plan.first_rows, batch_first);
-  params.ranks = pointer_to<int32_t>(plan.ranks);
-  params.stale = pointer_to<int32_t>(plan.stale);
-  params.biased = plan.biased;
-  return params;
+  const DType dtype = dtype_of(packed);
+  return {.batch = batch,
+          .length = length,
+          .batch_first = batch_first,
+          .token_bytes = width * size_of(dtype),
+          .ranks = pointer_to<int32_t>(plan.ranks),
+          .first_rows = pointer_to<int32_t>(plan.first_rows),
+          .padded = address(padded, dtype),
+          .packed = address(packed, dtype),
+          .stale = pointer_to<int32_t>(plan.stale),
+          .biased = plan.biased};
 }
 
 }  // namespace
 
-PackingPlan plan_packing(const Tensor& padding) {
+PackingPlan plan_packing(const Tensor& padding, bool true_keeps) {
   const OpScope scope(padding);
   const int64_t batch = padding.size(0);
   const int64_t length = padding.size(3);
   TORCH_CHECK(padding.numel() <= kMostTokens, "tileformer: skip_padding got ", padding.numel(),
               " positions, but takes at most ", kMostTokens);
-  PackingPlan plan{.ranks = allocate({batch, length}, at::kInt), .shortest = length};
+  PackingPlan plan{
+      .ranks = allocate({batch, length}, at::kInt), .shortest = length, .true_keeps = true_keeps};
   const Tensor counted = allocate({batch, sizeof(SequenceCensus)}, at::kByte);
   const Tensor mask = resolved(padding);
   launch_rank_tokens(
-      {describe(mask), batch, static_cast<int>(length), pointer_to<int32_t>(plan.ranks),
+      {describe(mask, true_keeps), batch, static_cast<int>(length), pointer_to<int32_t>(plan.ranks),
        pointer_to<SequenceCensus, uint8_t>(counted)},
       current_stream());
   const Tensor fetched = counted.cpu();
@@ -106,7 +102,7 @@ Tensor pack_tokens(const Tensor& padded, const PackingPlan& plan, bool batch_fir
   Tensor packed = allocate({1, plan.tokens, padded.size(2)}, padded.scalar_type());
   MoveParams params = describe_move(source, packed, plan, batch_first);
   const Tensor mask = padding ? resolved(*padding) : Tensor();
-  if (mask.defined()) params.padding = describe(mask);
+  if (mask.defined()) params.padding = describe(mask, plan.true_keeps);
   launch_pack(params, current_stream());
   return packed;
 }
@@ -119,18 +115,6 @@ Tensor unpack_tokens(const Tensor& packed, const PackingPlan& plan, bool batch_f
       packed.scalar_type());
   launch_unpack(describe_move(padded, source, plan, batch_first), current_stream());
   return padded;
-}
-
-Tensor spread_sequences(const Tensor& packed, const Tensor& starts, int64_t longest) {
-  Tensor padded = allocate({starts.numel() - 1, longest, packed.size(2)}, packed.scalar_type());
-  launch_unpack(describe_move(padded, packed, starts, true), current_stream());
-  return padded;
-}
-
-Tensor join_sequences(const Tensor& padded, const Tensor& starts, int64_t tokens) {
-  Tensor packed = allocate({1, tokens, padded.size(2)}, padded.scalar_type());
-  launch_pack(describe_move(padded, packed, starts, true), current_stream());
-  return packed;
 }
 
 }  // namespace tileformer

@@ -17,10 +17,11 @@ struct PackingPlan {
   int64_t longest = 0;
   bool biased = false;  // in any sequence: see SequenceCensus
   bool moved = false;
+  bool true_keeps = false;  // what True means in a bool mask
 };
 
 // Waits for the device, once.
-PackingPlan plan_packing(const Tensor& padding);
+PackingPlan plan_packing(const Tensor& padding, bool true_keeps);
 
 // From [batch, length, width], or [length, batch, width], to [1, tokens, width]. Given the mask, it
 // notes the sequences that no longer fit the plan.
@@ -29,10 +30,5 @@ Tensor pack_tokens(const Tensor& padded, const PackingPlan& plan, bool batch_fir
 
 // The reverse, with zeros at the padding, and NaN for such sequences.
 Tensor unpack_tokens(const Tensor& packed, const PackingPlan& plan, bool batch_first);
-
-// Between [1, tokens, width] and [batch, longest, width], in which each sequence is followed by
-// zeros. `starts` is [batch + 1], and the tokens are dense.
-Tensor spread_sequences(const Tensor& packed, const Tensor& starts, int64_t longest);
-Tensor join_sequences(const Tensor& padded, const Tensor& starts, int64_t tokens);
 
 }  // namespace tileformer

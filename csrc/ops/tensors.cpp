@@ -1,6 +1,7 @@
 #include "ops/tensors.h"
 
 #include <ATen/cuda/EmptyTensor.h>
+#include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
@@ -44,14 +45,17 @@ ScalarType scalar_type(DType dtype) {
 
 void fill_allocations(bool with_nan) { fills_allocations() = with_nan; }
 
-Tensor fresh(Tensor tensor) {
-  if (fills_allocations()) fill_with_nan(tensor.data_ptr(), tensor.storage().nbytes());
-  return tensor;
+Tensor view_of(const Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides,
+               int64_t offset) {
+  // Called directly, since the dispatcher would cost several times as much as the view.
+  return at::native::as_strided_tensorimpl(tensor, sizes, strides, offset);
 }
 
 Tensor allocate(at::IntArrayRef sizes, ScalarType dtype) {
   // Not through the dispatcher, which costs more than the allocation.
-  return fresh(at::detail::empty_cuda(sizes, dtype, at::Device(at::kCUDA), std::nullopt));
+  Tensor tensor = at::detail::empty_cuda(sizes, dtype, at::Device(at::kCUDA), std::nullopt);
+  if (fills_allocations()) fill_with_nan(tensor.data_ptr(), tensor.nbytes());
+  return tensor;
 }
 
 c10::DataPtr allocate_bytes(size_t bytes) {
@@ -110,13 +114,6 @@ void check_dtype(const Tensor& tensor, const char* name, ScalarType dtype) {
 Tensor draw_seed(const Tensor& like) {
   const OpScope scope(like);
   return allocate({1}, at::kLong).random_();
-}
-
-Dropout dropout_at(DropoutSite site, double rate, const Tensor& seed) {
-  TORCH_CHECK_VALUE(rate >= 0 && rate <= 1,
-                    "tileformer: dropout probability has to be between 0 and 1, but got ", rate);
-  TORCH_CHECK(rate == 0 || seed.defined(), "tileformer: dropout needs a seed");
-  return Dropout::with_rate(rate, pointer_to<const uint64_t, int64_t>(seed), site);
 }
 
 }  // namespace tileformer

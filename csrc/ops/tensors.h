@@ -16,6 +16,12 @@ namespace tileformer {
 using at::ScalarType;
 using at::Tensor;
 using MaybeTensor = std::optional<Tensor>;  // an argument that Python may give as None
+using MaybeDtype = std::optional<ScalarType>;
+
+inline MaybeTensor maybe(const Tensor& tensor) {
+  return tensor.defined() ? MaybeTensor(tensor) : MaybeTensor();
+}
+inline Tensor or_absent(const MaybeTensor& tensor) { return tensor.value_or(Tensor()); }
 
 // Opens every op: makes the input's device current, and keeps autograd out of the op's own tensors.
 class OpScope {
@@ -33,11 +39,6 @@ DType kernel_dtype(ScalarType dtype);
 ScalarType scalar_type(DType dtype);
 inline DType dtype_of(const Tensor& tensor) { return kernel_dtype(tensor.scalar_type()); }
 
-// What a kernel takes a tensor for, where it may have the operands' type or float32.
-inline DType own_or_float32(const Tensor& tensor, DType operands) {
-  return dtype_of(tensor) == operands ? operands : DType::kFloat32;
-}
-
 // On the current device.
 Tensor allocate(at::IntArrayRef sizes, ScalarType dtype);
 
@@ -50,8 +51,9 @@ Tensor allocate_rows(const Tensor& like, int64_t width, ScalarType dtype);
 // For the tests: fills what the ops allocate with NaN, so that an element left unwritten shows.
 void fill_allocations(bool with_nan);
 
-// Applies that to a tensor that has just been allocated in another way.
-Tensor fresh(Tensor tensor);
+// Another look at a tensor's memory, of which autograd knows nothing.
+Tensor view_of(const Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides,
+               int64_t offset);
 
 // Its memory does not hold its values: a negated view, or autograd's zeros, which have none.
 inline bool is_lazy(const Tensor& tensor) { return tensor.is_neg() || tensor._is_zerotensor(); }
@@ -84,11 +86,6 @@ T* pointer_to(const Tensor& tensor) {
   return static_cast<T*>(address(tensor, c10::CppTypeToScalarType<Stored>::value));
 }
 
-inline AnyVector any_vector(const Tensor& vector) {
-  if (!vector.defined()) return {};
-  return {address(vector, vector.scalar_type()), dtype_of(vector)};
-}
-
 // The product of all sizes but the last.
 int64_t row_count(const Tensor& tensor);
 
@@ -99,8 +96,5 @@ void check_dtype(const Tensor& tensor, const char* name, ScalarType dtype);
 
 // One int64 from the generator of `like`'s device, on that device.
 Tensor draw_seed(const Tensor& like);
-
-// `seed` is one int64 on the device; a rate of 0 needs none.
-Dropout dropout_at(DropoutSite site, double rate, const Tensor& seed);
 
 }  // namespace tileformer

@@ -1,7 +1,6 @@
 #include "ops/transform.h"
 
 #include "kernels/transform/transform.h"
-#include "ops/activation.h"
 
 namespace tileformer {
 namespace {
@@ -50,15 +49,6 @@ Tensor to_tokens(const Tensor& by_head, bool batch_first) {
   launch_transform4d_0213({layout, dtype, address(source, dtype), address(by_token, dtype)},
                           current_stream());
   return by_token;
-}
-
-Tensor token_sums(const Tensor& by_token) {
-  const OpScope scope(by_token);
-  Tensor sums = allocate({by_token.size(-1)}, by_token.scalar_type());
-  VectorGradients vectors;
-  sum_rows(dense(by_token), sums, vectors);
-  vectors.finish();
-  return sums;
 }
 
 }  // namespace tileformer

@@ -11,7 +11,4 @@ Tensor to_heads(const Tensor& by_token, int64_t heads, int64_t parts, const Mayb
 
 Tensor to_tokens(const Tensor& by_head, bool batch_first);
 
-// The sum over all tokens of a by-token gradient: the gradient of to_heads' bias.
-Tensor token_sums(const Tensor& by_token);
-
 }  // namespace tileformer

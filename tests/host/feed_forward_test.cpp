@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/feed_forward/hopper/tiles.cuh"
+#include "tuning/narrow_block.h"
 
 namespace tileformer::feed_forward {
 namespace {
@@ -22,7 +23,7 @@ void for_each_plan(Visit visit) {
         for (const int hidden : {1, 64, 130, 2048, 20001}) {
           for (const bool gated : {false, true}) {
             const Shape shape{dtype, tokens, widest(dtype), hidden};
-            visit(make_plan(pass, gated, shape, kMultiprocessors), pass, gated, shape);
+            visit(fastest_plan(pass, gated, shape, kMultiprocessors), pass, gated, shape);
           }
         }
       }

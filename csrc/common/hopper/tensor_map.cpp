@@ -1,7 +1,9 @@
 #include "common/hopper/tensor_map.h"
 
 #include <array>
+#include <vector>
 
+#include "common/hash.h"
 #include "common/launch.h"
 
 namespace tileformer::hopper {
@@ -23,11 +25,10 @@ CUtensorMapSwizzle swizzle_for(int panel_columns) {
   return panel_columns == 32 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;
 }
 
-}  // namespace
+constexpr int kMostAxes = 5;
 
-CUtensorMap tensor_map(const void* data, int64_t columns, std::initializer_list<TensorAxis> axes,
-                       int box_rows, int panel_columns) {
-  constexpr int kMostAxes = 5;
+CUtensorMap encoded(const void* data, int64_t columns, std::initializer_list<TensorAxis> axes,
+                    int box_rows, int panel_columns) {
   static const auto encode = find_encoder();
   std::array<cuuint64_t, kMostAxes> sizes{static_cast<cuuint64_t>(columns)};
   std::array<cuuint64_t, kMostAxes - 1> byte_strides{};
@@ -57,6 +58,34 @@ CUtensorMap tensor_map(const void* data, int64_t columns, std::initializer_list<
                              std::to_string(status));
   }
   return map;
+}
+
+}  // namespace
+
+// A map is a function of these arguments alone. Each thread keeps the last one for each hash.
+CUtensorMap tensor_map(const void* data, int64_t columns, std::initializer_list<TensorAxis> axes,
+                       int box_rows, int panel_columns) {
+  using Arguments = std::array<int64_t, 2 * kMostAxes + 2>;
+  struct Entry {
+    CUtensorMap map;
+    Arguments arguments;
+  };
+  constexpr int kHashBits = 9;
+  thread_local std::vector<Entry> cache(size_t{1} << kHashBits);
+
+  Arguments arguments{reinterpret_cast<intptr_t>(data), columns, box_rows, panel_columns};
+  size_t next = 4;
+  for (const TensorAxis& axis : axes) {
+    arguments.at(next++) = axis.size;
+    arguments.at(next++) = axis.stride;
+  }
+  uint64_t hash = 0;
+  for (const int64_t argument : arguments) hash = mixed(hash, argument);
+  Entry& entry = cache[hash >> (64 - kHashBits)];
+  if (entry.arguments != arguments) {
+    entry = {encoded(data, columns, axes, box_rows, panel_columns), arguments};
+  }
+  return entry.map;
 }
 
 }  // namespace tileformer::hopper

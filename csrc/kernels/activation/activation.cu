@@ -87,10 +87,10 @@ __global__ void __launch_bounds__(kStackedBlockThreads, kBackwardBlocksPerMultip
   store_column_sums(grad_bias, columns, params.bias_partials + partial_row * p.width);
 }
 
-int64_t activation_partial_rows(int64_t rows, int64_t width) {
+int64_t activation_partial_rows(int64_t rows, int64_t width, int multiprocessors) {
   if (width == 0) return 0;
   const RowTeams shape = teams_for(width);
-  const int resident = multiprocessor_count() * kBackwardBlocksPerMultiprocessor;
+  const int resident = multiprocessors * kBackwardBlocksPerMultiprocessor;
   return std::min(shape.steps(rows, rows_per_thread(sizeof(__half))),
                   std::max<int64_t>(1, resident / ceil_div(width, shape.columns())));
 }
@@ -118,7 +118,7 @@ void launch_activation_backward(const ActivationBackwardParams& params, cudaStre
   if (p.rows == 0 || p.width == 0) return;
   const RowTeams shape = teams_for(p.width);
   const unsigned chunks = grid_size(ceil_div(p.width, shape.columns()));
-  const unsigned blocks = grid_size(activation_partial_rows(p.rows, p.width) * chunks);
+  const unsigned blocks = grid_size(params.partial_rows * chunks);
   const bool whole =
       p.width % kPackSize == 0 &&
       vector_aligned(p.x, p.bias.data, params.grad_y, params.grad_x, params.bias_partials);

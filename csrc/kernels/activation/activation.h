@@ -34,12 +34,13 @@ struct ActivationForwardParams {
 struct ActivationBackwardParams {
   ActivationProblem problem;
   const void* grad_y = nullptr;
-  void* grad_x = nullptr;  // optional
-  // Optional, [activation_partial_rows(rows, width), width]: the bias gradient is their sum.
+  void* grad_x = nullptr;    // optional
+  int64_t partial_rows = 0;  // from activation_partial_rows
+  // Optional, [partial_rows, width]: the bias gradient is their sum.
   float* bias_partials = nullptr;
 };
 
-int64_t activation_partial_rows(int64_t rows, int64_t width);
+int64_t activation_partial_rows(int64_t rows, int64_t width, int multiprocessors);
 
 void launch_activation_forward(const ActivationForwardParams& params, cudaStream_t stream);
 void launch_activation_backward(const ActivationBackwardParams& params, cudaStream_t stream);

@@ -1,4 +1,5 @@
 // Converts several tensors to one type in one launch: under autocast, a layer's GEMM operands.
+// With targets side by side, it also joins several weights into one.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -14,7 +15,7 @@ struct CastJob {
 };
 
 struct CastParams {
-  static constexpr int kMostJobs = 8;
+  static constexpr int kMostJobs = 12;
   CastJob jobs[kMostJobs];
   int job_count = 0;
   DType target_dtype = DType::kBFloat16;

@@ -3,18 +3,19 @@
 #include "kernels/gemm/gemm.h"
 
 #include <algorithm>
-#include <list>
 #include <numeric>
+#include <optional>
 
 #include "common/integer.h"
 #include "common/launch.h"
+#include "common/recently_used.h"
 
 namespace tileformer {
 namespace {
 
 constexpr uint64_t kLargestWorkspace = uint64_t{32} << 20;  // what cuBLAS recommends for Hopper
 constexpr int64_t kLargestBatch = 65535;  // some of cuBLAS's kernels put it in gridDim.z
-constexpr size_t kCachedPlans = 128;
+constexpr size_t kCachedAlgorithms = 128;
 
 void check_cublas(cublasStatus_t status, const char* action) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
@@ -76,9 +77,8 @@ GemmShape with_rounded_tokens(GemmShape s) {
   return s;
 }
 
+// What one call of cuBLASLt takes.
 struct Plan {
-  GemmShape shape;
-  int device;
   cublasLtMatmulDescOpaque_t operation{};
   cublasLtMatrixLayoutOpaque_t a;
   cublasLtMatrixLayoutOpaque_t b;
@@ -86,9 +86,7 @@ struct Plan {
   cublasLtMatmulHeuristicResult_t choice{};
 
   Plan(cublasLtHandle_t handle, const GemmShape& s, int device)
-      : shape(s),
-        device(device),
-        a(describe(s.a, s.m, s.k, s.batch, s.input_dtype)),
+      : a(describe(s.a, s.m, s.k, s.batch, s.input_dtype)),
         b(describe(s.b, s.k, s.n, s.batch, s.input_dtype)),
         d(describe(s.d, s.m, s.n, s.batch, s.output_dtype)) {
     // Autograd's threads may have made no CUDA call yet, and cuBLASLt needs a current context.
@@ -97,10 +95,10 @@ struct Plan {
     check_cublas(cublasLtMatmulDescInit(&operation, compute, CUDA_R_32F), "describing a GEMM");
     set(operation, CUBLASLT_MATMUL_DESC_TRANSA, s.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(operation, CUBLASLT_MATMUL_DESC_TRANSB, s.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-    if (s.bias_alignment > 0) {
+    if (s.has_bias) {
       set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
       // The heuristic reads the bias's alignment off this address, and never follows it.
-      set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, static_cast<uintptr_t>(s.bias_alignment));
+      set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, uintptr_t{kVectorBytes});
     }
 
     cublasLtMatmulPreferenceOpaque_t limits{};
@@ -141,58 +139,57 @@ struct Plan {
   }
 };
 
-// Each thread keeps its most recently used plans, so that changing shapes cannot grow the cache.
-Plan& plan_for(cublasLtHandle_t handle, const GemmShape& shape) {
-  thread_local std::list<Plan> plans;
-  const int device = current_device();
-  const auto cached = std::find_if(plans.begin(), plans.end(), [&](const Plan& plan) {
-    return plan.shape == shape && plan.device == device;
-  });
-  if (cached != plans.end()) {
-    plans.splice(plans.begin(), plans, cached);
-  } else {
-    plans.emplace_front(handle, shape, device);
-    if (plans.size() > kCachedPlans) plans.pop_back();
-  }
-  return plans.front();
-}
-
-// Calls `body(plan, first)` for each slice of the batch that one launch can take.
-template <class Body>
-void for_each_slice(cublasLtHandle_t handle, const GemmShape& shape, Body body) {
-  for (int64_t first = 0; first < shape.batch; first += kLargestBatch) {
-    GemmShape slice = shape;
-    slice.batch = std::min(kLargestBatch, shape.batch - first);
-    body(plan_for(handle, slice), first);
-  }
+GemmShape with_batch(GemmShape shape, int64_t batch) {
+  shape.batch = batch;
+  return shape;
 }
 
 }  // namespace
 
-size_t gemm_workspace_bytes(cublasLtHandle_t handle, const GemmShape& shape) {
-  size_t bytes = 0;
-  for_each_slice(handle, shape, [&](const Plan& plan, int64_t) {
-    bytes = std::max(bytes, plan.choice.workspaceSize);
-  });
-  return bytes;
+// A long batch goes in slices, of which the last may be shorter.
+struct GemmAlgorithm {
+  GemmShape shape;
+  Plan slice;
+  std::optional<Plan> remainder;
+
+  GemmAlgorithm(cublasLtHandle_t handle, const GemmShape& s, int device)
+      : shape(s), slice(handle, with_batch(s, std::min(s.batch, kLargestBatch)), device) {
+    if (s.batch > kLargestBatch && s.batch % kLargestBatch != 0) {
+      remainder.emplace(handle, with_batch(s, s.batch % kLargestBatch), device);
+    }
+  }
+};
+
+std::shared_ptr<const GemmAlgorithm> choose_gemm(cublasLtHandle_t handle, const GemmShape& shape) {
+  thread_local RecentlyUsed<std::pair<GemmShape, int>, std::shared_ptr<const GemmAlgorithm>> cache(
+      kCachedAlgorithms);
+  const int device = current_device();
+  return cache.get(std::pair(shape, device),
+                   [&] { return std::make_shared<const GemmAlgorithm>(handle, shape, device); });
+}
+
+size_t gemm_workspace_bytes(const GemmAlgorithm& algorithm) {
+  return std::max(algorithm.slice.choice.workspaceSize,
+                  algorithm.remainder ? algorithm.remainder->choice.workspaceSize : 0);
 }
 
 void launch_gemm(const GemmParams& p, cudaStream_t stream) {
-  const GemmShape& s = p.shape;
+  const auto& [s, slice, remainder] = *p.algorithm;
   const float beta = p.c == nullptr ? 0.F : 1.F;
-  for_each_slice(p.handle, s, [&](Plan& plan, int64_t first) {
+  for (int64_t first = 0; first < s.batch; first += kLargestBatch) {
+    Plan plan = remainder && s.batch - first < kLargestBatch ? *remainder : slice;
     const int64_t input_step = first * size_of(s.input_dtype);
     const int64_t output_offset = first * size_of(s.output_dtype) * s.d.batch_stride;
     const char* a = static_cast<const char*>(p.a) + input_step * s.a.batch_stride;
     const char* b = static_cast<const char*>(p.b) + input_step * s.b.batch_stride;
     const char* c = static_cast<const char*>(p.c == nullptr ? p.d : p.c) + output_offset;
     char* d = static_cast<char*>(p.d) + output_offset;
-    if (s.bias_alignment > 0) set(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
+    if (s.has_bias) set(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
     check_cublas(cublasLtMatmul(p.handle, &plan.operation, &p.alpha, b, &plan.b, a, &plan.a, &beta,
                                 c, &plan.d, d, &plan.d, &plan.choice.algo, p.workspace,
                                 plan.choice.workspaceSize, stream),
                  "cublasLtMatmul");
-  });
+  }
 }
 
 }  // namespace tileformer

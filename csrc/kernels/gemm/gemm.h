@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 #include "common/dtype.h"
 
@@ -32,25 +33,30 @@ struct GemmShape {
   MatrixLayout d;  // c's too; never transposed
   DType input_dtype = DType::kFloat32;
   DType output_dtype = DType::kFloat32;  // of c, d and the bias: the inputs' or float32
-  int bias_alignment = 0;                // in bytes, a power of two; 0 without a bias
+  bool has_bias = false;
   bool allow_tf32 = false;
 
   bool operator==(const GemmShape&) const = default;
 };
 
+// cuBLASLt's choice for a shape on the current device. Any thread may launch it.
+struct GemmAlgorithm;
+
+std::shared_ptr<const GemmAlgorithm> choose_gemm(cublasLtHandle_t handle, const GemmShape& shape);
+
+size_t gemm_workspace_bytes(const GemmAlgorithm& algorithm);
+
 struct GemmParams {
   cublasLtHandle_t handle = nullptr;
-  GemmShape shape;
+  const GemmAlgorithm* algorithm = nullptr;
   const void* a = nullptr;
   const void* b = nullptr;
   const void* c = nullptr;  // null for beta = 0, otherwise beta = 1; may be d itself
   void* d = nullptr;
-  const void* bias = nullptr;
+  const void* bias = nullptr;  // 16-byte aligned
   float alpha = 1.F;
-  void* workspace = nullptr;  // gemm_workspace_bytes(handle, shape), 256-byte aligned
+  void* workspace = nullptr;  // 256-byte aligned
 };
-
-size_t gemm_workspace_bytes(cublasLtHandle_t handle, const GemmShape& shape);
 
 void launch_gemm(const GemmParams& params, cudaStream_t stream);
 

@@ -66,13 +66,14 @@ struct NormBackwardParams {
   void* grad_branch = nullptr;  // optional
   void* y_as_branch = nullptr;  // optional: the forward's output again, which needs the bias
   AnyVector bias;
-  // Optional, each [norm_partial_rows(rows, width), width]: a gradient is the sum of the rows.
+  int64_t partial_rows = 0;  // from norm_partial_rows
+  // Optional, each [partial_rows, width]: a gradient is the sum of the rows.
   float* weight_partials = nullptr;
   float* bias_partials = nullptr;
   float* branch_bias_partials = nullptr;
 };
 
-int64_t norm_partial_rows(int64_t rows, int64_t width);
+int64_t norm_partial_rows(int64_t rows, int64_t width, int multiprocessors);
 
 void launch_norm_forward(const NormForwardParams& params, cudaStream_t stream);
 void launch_norm_backward(const NormBackwardParams& params, cudaStream_t stream);

@@ -152,16 +152,16 @@ __global__ void __launch_bounds__(kLargestTeam, 1) layer_norm_backward(const Nor
 }
 
 // As many blocks as are resident at 128 registers a thread, and none without a row of its own.
-int64_t norm_partial_rows(int64_t rows, int64_t width) {
+int64_t norm_partial_rows(int64_t rows, int64_t width, int multiprocessors) {
   const RowTeams shape = RowTeams::across(width);
-  const int resident = multiprocessor_count() * (kLargestTeam / shape.threads());
+  const int resident = multiprocessors * (kLargestTeam / shape.threads());
   return std::min<int64_t>(shape.steps(rows, rows_per_thread(sizeof(__half))), resident);
 }
 
 void launch_norm_backward(const NormBackwardParams& p, cudaStream_t stream) {
   if (p.rows == 0 || p.width == 0) return;
   const RowTeams shape = RowTeams::across(p.width);
-  const unsigned blocks = grid_size(norm_partial_rows(p.rows, p.width));
+  const unsigned blocks = grid_size(p.partial_rows);
   const bool held = shape.holds(p.width) &&
                     vector_aligned(p.grad_y, p.grad_y_as_branch, p.grad_skip, p.z, p.weight.data,
                                    p.grad_z, p.grad_branch, p.y_as_branch, p.bias.data,

@@ -1,83 +1,51 @@
-// What the layer's forward and backward both work out from their arguments.
+// One pass of a described layer on tensors: checks them, finds its plan, and runs that.
 #pragma once
 
-#include "ops/fused_projections.h"
-#include "ops/layer/layer.h"
-#include "ops/split_gemm.h"
+#include <string_view>
+
+#include "layer/problem.h"
+#include "ops/masks.h"
 
 namespace tileformer::layer {
 
-inline constexpr std::array kWeights{kInWeight, kOutWeight, kUpWeight, kDownWeight};
+// A description crosses as text, which a graph or autograd can hold. `parse` is asked once for
+// each.
+using DescriptionParser = Description (*)(const std::string& text);
+void set_description_parser(DescriptionParser parse);
+std::shared_ptr<const Description> described(std::string_view text);
 
-using Weights = std::array<Weight, kWeights.size()>;  // in the branch's dtype
-
-constexpr Saved cast_of(Parameter weight) { return static_cast<Saved>(weight / 2); }
-
-// Where each of the two norms finds its tensors.
-struct NormSlots {
-  Parameter weight;
-  Parameter bias;
-  Saved input;
-  Saved statistics;
-  int index;
+// What a call has besides its tensors, and shares with the other layers of a stack.
+struct Options {
+  AttentionKind attention = AttentionKind::kMaterialised;
+  bool causal = false;
+  bool true_keeps = false;  // what True means in a bool mask
+  MaybeDtype autocast_dtype;
+  int64_t longest = 0;  // of the sequences, for packed tokens
 };
 
-constexpr NormSlots kNorm1{kNorm1Weight, kNorm1Bias, kNorm1Input, kNorm1Statistics, 0};
-constexpr NormSlots kNorm2{kNorm2Weight, kNorm2Bias, kNorm2Input, kNorm2Statistics, 1};
-
-// How a block's last GEMM joins the residual stream.
-struct BranchEnd {
-  Parameter bias;
-  DropoutSite site;
+struct Arguments {
+  std::shared_ptr<const Description> description;
+  at::TensorList tensors;
+  MaybeMasks masks;
+  // For packed tokens, which are [1, tokens, width]: int32, [batch + 1]. Materialised attention
+  // also needs a mask that hides what lies past each sequence's end.
+  MaybeTensor starts;
+  MaybeTensor seed;
+  Options options;
 };
 
-constexpr BranchEnd kAttentionEnd{kOutBias, DropoutSite::kAttentionOutput};
-constexpr BranchEnd kFeedForwardEnd{kDownBias, DropoutSite::kFeedForwardOutput};
-
-class Call {
- public:
-  // `tokens` is the input, or the output's gradient. It raises unless the parameters fit them and
-  // each other. The arguments and options must outlive the call.
-  Call(const Tensor& tokens, const Arguments& arguments, const Options& options);
-
-  const Options& options() const { return options_; }
-  const Tensor& parameter(Parameter index) const { return parameters_.at(index); }
-  const AttentionSetting& attention() const { return attention_; }
-  const Tensor& starts() const { return starts_; }  // absent unless the tokens are packed
-  int64_t tokens() const { return tokens_; }
-  bool tiled() const { return options_.attention != AttentionKind::kMaterialised; }
-  bool narrow() const { return narrow_; }  // the feed-forward block stays on chip
-
-  // Of the GEMMs' operands, and of the residual stream.
-  ScalarType branch_dtype() const { return branch_dtype_; }
-  ScalarType stream_dtype() const { return stream_dtype_; }
-  bool mixed() const { return branch_dtype_ != stream_dtype_; }
-
-  Dropout dropout(DropoutSite site) const {
-    return dropout_at(site, options_.dropout.at(static_cast<size_t>(site)), seed_);
-  }
-
-  // See `split_weights`. A narrow block splits its own.
-  c10::DataPtr split(Weights& weights, Product product) const {
-    return split_weights(std::span(weights).first(narrow_ ? 2 : weights.size()), product, tokens_);
-  }
-
-  ActivationStep activation_step() const {
-    return {parameter(kUpBias), options_.activation, dropout(DropoutSite::kActivation)};
-  }
-
- private:
-  void check(const Tensor& input) const;
-
-  const Options& options_;
-  std::array<Tensor, kParameterCount> parameters_;
-  Tensor seed_;
-  Tensor starts_;
-  AttentionSetting attention_;
-  ScalarType branch_dtype_;
-  ScalarType stream_dtype_;
-  int64_t tokens_;
-  bool narrow_ = false;
+struct Forwarded {
+  Tensor output;
+  Tensor saved;      // bytes; absent unless they were asked for
+  bool saves_input;  // whether the backward needs the input beside them
 };
+
+// `input` has three axes.
+Forwarded forward(const Tensor& input, const Arguments& arguments, bool saves);
+
+// By Tag, and absent unless wanted. `input` may be absent, unless it was to be saved.
+using Gradients = std::array<Tensor, kTagCount>;
+Gradients backward(const Tensor& grad_output, const Tensor& input, ScalarType input_dtype,
+                   const Tensor& saved, const Arguments& arguments, Wanted wanted);
 
 }  // namespace tileformer::layer

@@ -125,14 +125,15 @@ struct Plan {
   size_t terms_bytes;
   size_t sums_bytes;
 
-  Plan(const AttentionParams& p, bool repeatable)
+  Plan(const AttentionParams& p, const BackwardSchedule& schedule)
       : key_heads(int64_t{p.batch} * (p.heads / p.heads_per_key_head)),
         query_tiles(ceil_div(p.queries.length, kQueryTile)),
         key_tiles(ceil_div(p.keys.length, kKeyTile)) {
     const size_t tiles_a_head = size_t{1} * p.heads_per_key_head * query_tiles;
     const size_t sums_a_head = tiles_a_head * kQueryTile * built_head_size(p) * sizeof(float);
-    const int64_t blocks = std::min<int64_t>(key_heads, multiprocessor_count());
-    whole_heads = key_tiles == 1 || repeatable || whole_heads_are_faster(blocks * sums_a_head);
+    const int64_t blocks = std::min<int64_t>(key_heads, schedule.multiprocessors);
+    whole_heads = key_tiles == 1 || schedule.repeatable ||
+                  whole_heads_are_faster(blocks * sums_a_head, schedule);
 
     const bool keeps_terms =
         whole_heads && tiles_a_head <= backward_shape(built_head_size(p)).kept_term_tiles;
@@ -142,10 +143,9 @@ struct Plan {
 
   // They are if their sums stay in L2, and they leave few multiprocessors idle in the last round.
   // Splitting them costs about one more key tile a head in its side kernels.
-  bool whole_heads_are_faster(size_t resident_bytes) const {
-    constexpr size_t kCachedBytes = size_t{28} << 20;
-    const int multiprocessors = multiprocessor_count();
-    return resident_bytes <= kCachedBytes &&
+  bool whole_heads_are_faster(size_t resident_bytes, const BackwardSchedule& schedule) const {
+    const int multiprocessors = schedule.multiprocessors;
+    return resident_bytes <= schedule.cached_bytes &&
            ceil_div(key_heads, multiprocessors) * key_tiles <=
                ceil_div(key_heads * (key_tiles + 1), multiprocessors);
   }
@@ -153,15 +153,15 @@ struct Plan {
 
 }  // namespace
 
-size_t backward_scratch_bytes(const AttentionParams& p, bool repeatable) {
-  const Plan plan(p, repeatable);
+size_t backward_scratch_bytes(const AttentionParams& p, const BackwardSchedule& schedule) {
+  const Plan plan(p, schedule);
   return kCounterBytes + plan.terms_bytes + plan.sums_bytes;
 }
 
-void launch_backward(const AttentionBackwardParams& params, bool repeatable, void* scratch,
-                     cudaStream_t stream) {
+void launch_backward(const AttentionBackwardParams& params, const BackwardSchedule& schedule,
+                     void* scratch, cudaStream_t stream) {
   const AttentionParams& p = params.forward;
-  const Plan plan(p, repeatable);
+  const Plan plan(p, schedule);
   char* terms = static_cast<char*>(scratch) + kCounterBytes;
   const int key_heads = p.heads / p.heads_per_key_head;
   // Queries and grad_out in 16 bits, and the partial sums in 32.

@@ -328,10 +328,6 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
   }
 }
 
-size_t forward_scratch_bytes(const AttentionParams& p) {
-  return needs_counter(p, int64_t{p.batch} * p.heads * query_tiles(p)) ? kCounterBytes : 0;
-}
-
 void launch_forward(const AttentionParams& p, void* scratch, cudaStream_t stream) {
   const int key_heads = p.heads / p.heads_per_key_head;
   const int64_t bytes_a_head = int64_t{p.keys.length} * (p.head_size + p.value_size) * 2;

@@ -7,13 +7,21 @@ namespace tileformer::hopper {
 
 constexpr int kLargestHead = 128;
 
-size_t forward_scratch_bytes(const AttentionParams& params);
+constexpr size_t kCounterBytes = 128;  // the forward's scratch, and the start of the backward's
+
 void launch_forward(const AttentionParams& params, void* scratch, cudaStream_t stream);
 
-// If `repeatable`, the result is the same bit for bit on every run, at some cost for long
-// sequences. Otherwise the query gradient of those is summed with atomics.
-size_t backward_scratch_bytes(const AttentionParams& params, bool repeatable);
-void launch_backward(const AttentionBackwardParams& params, bool repeatable, void* scratch,
-                     cudaStream_t stream);
+// What decides how the backward divides its work.
+struct BackwardSchedule {
+  int multiprocessors = 0;
+  size_t cached_bytes = 0;  // of partial sums, that would stay in L2
+  // The same result bit for bit on every run, at some cost for long sequences. Otherwise the query
+  // gradient of those is summed with atomics.
+  bool repeatable = false;
+};
+
+size_t backward_scratch_bytes(const AttentionParams& params, const BackwardSchedule& schedule);
+void launch_backward(const AttentionBackwardParams& params, const BackwardSchedule& schedule,
+                     void* scratch, cudaStream_t stream);
 
 }  // namespace tileformer::hopper

@@ -27,8 +27,6 @@ void with_traits(const AttentionParams& p, Body body) {
   }
 }
 
-constexpr size_t kCounterBytes = 128;  // at the start of the scratch
-
 // Whether the blocks take their items from a counter: see WorkOrder.
 inline bool needs_counter(const AttentionParams& p, int64_t items) {
   const bool uneven =

@@ -1,0 +1,128 @@
+#include "bindings/fingerprint.h"
+
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <bit>
+
+#include "common/hash.h"
+
+namespace tileformer {
+namespace {
+
+class Walk {
+ public:
+  explicit Walk(bool wants_names) : wants_names_(wants_names) {}
+
+  void add_module(PyObject* module) {
+    constexpr int kDeepest = 32;  // a module may be its own descendant
+    if (++depth_ > kDeepest) is_certain_ = false;
+    if (is_certain_) {
+      add_class(module);
+      const auto attributes =
+          py::reinterpret_steal<py::object>(PyObject_GenericGetDict(module, nullptr));
+      if (!attributes) throw py::error_already_set();
+      add_entries(attributes.ptr(), &Walk::add_attribute);
+    }
+    --depth_;
+  }
+
+  py::tuple result() const {
+    return py::make_tuple(is_certain_ ? py::object(py::int_(hash_)) : py::none(), found_);
+  }
+  const py::list& found() const { return found_; }
+
+ private:
+  void add(uint64_t word) { hash_ = mixed(hash_, word); }
+
+  // Python gives a class a new number whenever it or a base changes, at the next look-up in it.
+  void add_class(PyObject* object) {
+    PyTypeObject* type = Py_TYPE(object);
+    if (type->tp_version_tag == 0)
+      PyObject_HasAttrString(reinterpret_cast<PyObject*>(type), "__init__");
+    is_certain_ &= type->tp_version_tag != 0;
+    add(type->tp_version_tag);
+  }
+
+  void add_entries(PyObject* dict, void (Walk::*add_entry)(PyObject*, PyObject*)) {
+    PyObject *name = nullptr, *value = nullptr;
+    for (Py_ssize_t place = 0; PyDict_Next(dict, &place, &name, &value) != 0;) {
+      if (PyDict_Check(value) && PyDict_GET_SIZE(value) == 0) continue;  // as most are
+      add(PyObject_Hash(name));
+      (this->*add_entry)(name, value);
+    }
+    add(depth_);
+  }
+
+  void add_attribute(PyObject* name, PyObject* value) {
+    if (!PyDict_Check(value) || !PyUnicode_Check(name)) return add_member(name, value);
+    const std::string_view text = PyUnicode_AsUTF8(name);
+    if (text == "_modules") return add_entries(value, &Walk::add_child);
+    if (text == "_parameters") return add_entries(value, &Walk::add_member);
+    if (text.ends_with("_hooks")) add_entries(value, &Walk::add_nothing);  // no two have one key
+  }
+
+  void add_nothing(PyObject* /*name*/, PyObject* /*value*/) {}
+
+  void add_child(PyObject* name, PyObject* child) {
+    if (child == Py_None) return add(0);
+    const size_t length = prefix_.size();
+    if (wants_names_) prefix_ += py::str(name).cast<std::string>() + ".";
+    add_module(child);
+    prefix_.resize(length);
+  }
+
+  void add_member(PyObject* name, PyObject* value) {
+    if (add_plain(value)) return;
+    add_class(value);
+    if (!THPVariable_Check(value)) return add(reinterpret_cast<uintptr_t>(value));
+    const at::Tensor& tensor = THPVariable_Unpack(value);
+    found_.append(wants_names_ ? py::str(prefix_) + py::str(name)
+                               : py::reinterpret_borrow<py::object>(value));
+    if (!THPVariable_CheckExact(value)) return;
+    const bool is_strided = tensor.layout() == at::kStrided && !tensor.is_nested();
+    add(is_strided ? tensor.dim() : -1);
+    if (!is_strided) return;
+    for (const int64_t size : tensor.sizes()) add(size);
+  }
+
+  bool add_plain(PyObject* value) {
+    if (value == Py_None || PyBool_Check(value))
+      return add(reinterpret_cast<uintptr_t>(value)), true;
+    if (PyFloat_Check(value)) return add(std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(value))), true;
+    if (PyLong_CheckExact(value) || PyUnicode_CheckExact(value))
+      return add(PyObject_Hash(value)), true;
+    if (PyAnySet_CheckExact(value)) return true;  // the names of buffers
+    const bool is_list = PyList_Check(value);
+    if (!is_list && !PyTuple_Check(value)) return false;
+    constexpr Py_ssize_t kMostSizes = 8;  // what is read is a shape; a longer one is the user's
+    const Py_ssize_t count = PySequence_Fast_GET_SIZE(value);
+    for (Py_ssize_t i = 0; i < std::min(count, kMostSizes); ++i) {
+      PyObject* item = PySequence_Fast_GET_ITEM(value, i);
+      add(PyLong_CheckExact(item) ? PyObject_Hash(item) : reinterpret_cast<intptr_t>(item));
+    }
+    return add(count), true;
+  }
+
+  bool wants_names_;
+  uint64_t hash_ = 0;
+  bool is_certain_ = true;
+  int depth_ = 0;
+  std::string prefix_;
+  py::list found_;
+};
+
+}  // namespace
+
+py::tuple fingerprint(py::handle module) {
+  Walk walk(false);
+  walk.add_module(module.ptr());
+  return walk.result();
+}
+
+py::list tensor_names(py::handle module) {
+  Walk walk(true);
+  walk.add_module(module.ptr());
+  return walk.found();
+}
+
+}  // namespace tileformer

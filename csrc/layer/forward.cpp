@@ -1,0 +1,149 @@
+// The forward's plan. Each branch ends in a projection, whose bias, dropout and residual sum belong
+// to the norm that follows, or in a pre-norm layer to that GEMM's epilogue where that is faster.
+#include "layer/pass.h"
+#include "layer/self_attention.h"
+#include "layer/steps/projections.h"
+
+namespace tileformer::layer {
+namespace {
+
+class Forward : Pass {
+ public:
+  Forward(const Problem& problem, bool saves) : Pass(problem), saves_(saves) {}
+
+  Plan plan() && {
+    const Buffer input =
+        planner_.given("input", kInput, problem_.tokens, problem_.width, problem_.input_dtype);
+    output_ = planner_.result("output", kOutput, problem_.tokens, problem_.width, stream_dtype_);
+    if (saves_) saved_ = declare_saved(planner_, problem_, Allocation::Kind::kResult, input);
+    const Buffer copy = saves_input_itself(problem_) ? Buffer()
+                        : layer_.norm_first          ? saved_[0].norm_input
+                                                     : saved_[0].branch_input;
+
+    Casts to_stream(planner_, stream_dtype_), to_branch(planner_, branch_dtype_);
+    const bool share_input = !layer_.norm_first && !problem_.is_mixed();
+    const Buffer operand = layer_.norm_first ? Buffer() : to_branch.of(input, copy);
+    const Buffer stream =
+        share_input ? operand : to_stream.of(input, layer_.norm_first ? copy : Buffer());
+    to_stream.finish();
+    prepare_operands(to_branch, true);
+    layer_.norm_first ? norms_before(stream) : norms_after(stream, operand);
+    return std::move(planner_).finish();
+  }
+
+ private:
+  // A branch up to its last projection, which has yet to run unless there is a product.
+  struct Branch {
+    int block;
+    Buffer last_input;
+    Buffer product;
+  };
+
+  void norms_after(const Buffer& input, Buffer operand) {
+    NormStep next{.stream = input};
+    for (int block = 0; block < block_count(); ++block) {
+      NormStep step = norm_of(block, next);
+      add_join(step, branch(block, operand));
+      step.z = saved_.at(block).norm_input;
+      if (block + 1 == block_count()) {
+        step.y_as_stream = output_;
+      } else if (!problem_.is_mixed()) {
+        operand = step.y_as_stream = stream_rows("stream", saved_.at(block + 1).branch_input);
+      } else {
+        operand = step.y_as_branch = branch_rows("branch input", saved_.at(block + 1).branch_input);
+        // With its input saved, the next norm can work this one's float32 output out from that.
+        if (!saves_) step.y_as_stream = stream_rows("stream");
+      }
+      normalise(planner_, step);
+      next = step.y_as_stream ? NormStep{.stream = step.y_as_stream}
+                              : NormStep{.stream = step.z,
+                                         .earlier_weights = step.weights,
+                                         .earlier_statistics = step.statistics};
+    }
+  }
+
+  void norms_before(Buffer stream) {
+    std::optional<Branch> earlier;
+    for (int block = 0; block < block_count(); ++block) {
+      NormStep step = norm_of(block, {.stream = stream});
+      if (earlier) {
+        const Buffer sum = stream_rows("stream", saved_.at(block).norm_input);
+        // A norm that is given the sum reads no branch, and writes no sum.
+        if (try_join_in_gemm(*earlier, stream, sum,
+                             size_of(branch_dtype_) + size_of(stream_dtype_))) {
+          step.stream = sum;
+        } else {
+          add_join(step, *earlier);
+          step.z = sum;
+        }
+        stream = sum;
+      }
+      step.y_as_branch = branch_rows("branch input", saved_.at(block).branch_input);
+      normalise(planner_, step);
+      earlier = branch(block, step.y_as_branch);
+    }
+    if (!earlier || try_join_in_gemm(*earlier, stream, output_,
+                                     size_of(branch_dtype_) + 2 * size_of(stream_dtype_)))
+      return;
+    apply_pointwise(planner_, operands_.at(earlier->block).join, product_of(*earlier), stream,
+                    output_);
+  }
+
+  NormStep norm_of(int block, NormStep inputs) const {
+    inputs.weights = operands_.at(block).norm;
+    inputs.statistics = saved_.at(block).norm_statistics;
+    return inputs;
+  }
+
+  void add_join(NormStep& step, const Branch& branch) {
+    step.branch = product_of(branch);
+    step.join = operands_.at(branch.block).join;
+  }
+
+  bool try_join_in_gemm(const Branch& branch, const Buffer& stream, const Buffer& sum,
+                        int64_t spared_bytes) {
+    const BlockOperands& operands = operands_.at(branch.block);
+    return !branch.product && try_project_and_join(planner_, branch.last_input, operands.last,
+                                                   operands.join, stream, sum, spared_bytes);
+  }
+
+  Buffer product_of(const Branch& branch) {
+    if (branch.product) return branch.product;
+    const Buffer product = branch_rows("branch");
+    project(planner_, branch.last_input, operands_.at(branch.block).last, {}, product);
+    return product;
+  }
+
+  Branch branch(int block, const Buffer& input) {
+    const BlockOperands& operands = operands_.at(block);
+    const SavedBlock& saved = saved_.at(block);
+    if (attends(block)) {
+      SelfAttention attention(planner_, problem_, block, operands.inner.dropout);
+      const Buffer qkv =
+          attention.project_qkv(input, operands.first, operands.inner.bias, saved.qkv);
+      return {block,
+              attention.attend(qkv, {saved.context, saved.softmax, saved.dropped_probs}, false)
+                  .context};
+    }
+    if (is_narrow(block)) {
+      const Buffer product = branch_rows("branch");
+      run_narrow_block(planner_, narrow_block(block, input), product);
+      return {block, {}, product};
+    }
+    const Buffer hidden =
+        rows("hidden", saved.hidden, problem_.inner_widths.at(block), branch_dtype_);
+    // Unless it is saved, the backward needs the product to work it out again.
+    activate(planner_, input, operands.first, operands.inner, {hidden, saved.product_or_slope},
+             !saved.hidden);
+    return {block, hidden};
+  }
+
+  bool saves_;
+  Buffer output_;
+};
+
+}  // namespace
+
+Plan plan_forward(const Problem& problem, bool saves) { return Forward(problem, saves).plan(); }
+
+}  // namespace tileformer::layer

@@ -1,0 +1,61 @@
+// Collects a plan's buffers and steps.
+#pragma once
+
+#include <memory>
+
+#include "kernels/gemm/gemm.h"
+#include "layer/plan.h"
+#include "tuning/architectures.h"
+
+namespace tileformer::layer {
+
+// All that a plan may know of the GPU, and of PyTorch's switches.
+struct Gpu {
+  int index = 0;
+  int capability = 0;  // as 90
+  int multiprocessors = 0;
+  bool allow_tf32 = false;
+  bool repeatable = false;  // the same bits on every run
+  // Null for a plan that is never run.
+  std::shared_ptr<const GemmAlgorithm> (*choose_gemm)(const GemmShape&) = nullptr;
+
+  const tuning::Architecture& tuning() const { return tuning::architecture(capability); }
+  bool operator==(const Gpu&) const = default;
+};
+
+class Planner {
+ public:
+  explicit Planner(const Gpu& gpu);
+
+  const Gpu& gpu() const { return gpu_; }
+
+  Buffer given(const char* name, int tag, int64_t rows, int64_t columns, DType dtype);
+  Buffer result(const char* name, int tag, int64_t rows, int64_t columns, DType dtype);
+
+  // It lives from the first step that uses it to the last.
+  Buffer temporary(const char* name, int64_t rows, int64_t columns, DType dtype);
+  Buffer temporary_like(const char* name, const Buffer& other) {
+    return temporary(name, other.rows, other.columns, other.dtype);
+  }
+
+  // Absent for no bytes.
+  Buffer scratch(const char* name, size_t bytes);
+
+  // For several buffers in one allocation.
+  int add_allocation(Allocation::Kind kind, int tag, int64_t bytes);
+  Buffer within(int allocation, int64_t offset, const char* name, int64_t rows, int64_t columns,
+                DType dtype);
+
+  // `site` counts from 0 in each call. Its mask is shared by every step that names it.
+  static Drop dropout(int site, double rate, const Buffer& seed);
+
+  void add(const char* name, std::function<void(Launcher&)> run);
+
+  Plan finish() &&;
+
+ private:
+  Gpu gpu_;
+  Plan plan_;
+};
+
+}  // namespace tileformer::layer

@@ -1,0 +1,155 @@
+#include "layer/steps/projections.h"
+
+#include <algorithm>
+
+#include "tuning/fused_gemm.h"
+
+namespace tileformer::layer {
+namespace {
+
+constexpr int64_t kLargestFusedExtent = int64_t{1} << 30;
+
+// A product for the fused 16-bit kernel.
+struct FusedProduct {
+  hopper::GemmOperands sizes;
+  Buffer a;
+  Buffer weight;
+
+  static std::optional<FusedProduct> of(const Gpu& gpu, const Buffer& a, const Weight& weight,
+                                        int64_t n) {
+    const int64_t m = a.rows, k = a.columns;
+    const bool addressable = m > 0 && k > 0 && n > 0 && (k | n) % 8 == 0 &&
+                             std::max({m, n, k, tuning::fused_tiles(m, n)}) <= kLargestFusedExtent;
+    if (!gpu.tuning().has_hopper_kernels || a.dtype == DType::kFloat32 || !addressable) return {};
+    return FusedProduct{
+        {a.dtype, static_cast<int>(m), static_cast<int>(n), static_cast<int>(k)}, a, weight.matrix};
+  }
+
+  // A forward and its backward get the same answer, since their sizes are the same.
+  static std::optional<FusedProduct> with_activation(const Gpu& gpu, const Buffer& a,
+                                                     const Weight& weight, int64_t n) {
+    const auto product = of(gpu, a, weight, n);
+    return product && tuning::fused_activation_is_faster(product->sizes) ? product : std::nullopt;
+  }
+
+  static std::optional<FusedProduct> back_through(const Gpu& gpu, const ActivationGradient& step) {
+    return with_activation(gpu, step.grad_output, step.next_weight, step.grad_product.columns);
+  }
+
+  Buffer partials_for(const Buffer& grad_bias, VectorSums& sums) const {
+    return sums.partials_for(grad_bias, ceil_div(sizes.m, hopper::kGemmTileRows));
+  }
+
+  template <class Epilogue>
+  void add(Planner& planner, Epilogue epilogue) const {
+    planner.add("fused GEMM", [*this, epilogue](Launcher& at) {
+      hopper::GemmOperands operands = sizes;
+      operands.a = at.read(a, sizes.dtype);
+      operands.weight = at.read(weight, sizes.dtype);
+      at.launch([](const auto&... arguments) { hopper::launch_gemm(arguments...); }, operands,
+                epilogue(at, sizes.dtype));
+    });
+  }
+};
+
+}  // namespace
+
+void activate(Planner& planner, const Buffer& input, const Weight& weight,
+              const Pointwise& pointwise, const Activated& results, bool keeps_product) {
+  const Buffer hidden = results.hidden, kept = results.product_or_slope;
+  if (const auto product =
+          FusedProduct::with_activation(planner.gpu(), input, weight, hidden.columns)) {
+    return product->add(planner, [=](Launcher& at, DType dtype) {
+      return hopper::ActivationEpilogue{at.vector(pointwise.bias),
+                                        pointwise.activation,
+                                        at.dropout(pointwise.dropout),
+                                        at.write(hidden, dtype),
+                                        at.write(keeps_product ? Buffer() : kept, dtype),
+                                        at.write(keeps_product ? kept : Buffer(), dtype)};
+    });
+  }
+  if (const auto product =
+          SplitProduct::unshared(planner.gpu(), Matrix::of(input), weight.for_output())) {
+    return product->add(planner, [=](Launcher& at) {
+      return hopper::SplitForward{.bias = at.read(pointwise.bias),
+                                  .activation = pointwise.activation,
+                                  .dropout = at.dropout(pointwise.dropout),
+                                  .product = at.write(kept),
+                                  .out = at.write(hidden)};
+    });
+  }
+  const Buffer product = kept ? kept : hidden;
+  project(planner, input, weight, {}, product);
+  apply_pointwise(planner, pointwise, product, {}, hidden);
+}
+
+void differentiate_activation(Planner& planner, const ActivationGradient& step,
+                              const Activated& saved, VectorSums& sums) {
+  const bool gated = !saved.product_or_slope;
+  const Buffer source = gated ? saved.hidden : saved.product_or_slope, grad = step.grad_product;
+  Pointwise pointwise = step.pointwise;
+  if (gated) pointwise.bias = {};
+  if (const auto product = FusedProduct::back_through(planner.gpu(), step)) {
+    const Buffer partials = product->partials_for(step.grad_bias, sums);
+    return product->add(planner, [=](Launcher& at, DType dtype) {
+      return hopper::SlopeEpilogue{at.read(source, dtype), gated, pointwise.dropout.bits.scale,
+                                   at.write(grad, dtype), at.write(partials)};
+    });
+  }
+  if (const auto product = SplitProduct::unshared(planner.gpu(), Matrix::of(step.grad_output),
+                                                  step.next_weight.for_gradient())) {
+    const Buffer partials =
+        sums.partials_for(step.grad_bias, ceil_div(grad.rows, hopper::kSplitSumRows));
+    return product->add(planner, [=](Launcher& at) {
+      return hopper::SplitBackward{at.read(source),      at.read(pointwise.bias),
+                                   pointwise.activation, at.dropout(pointwise.dropout),
+                                   at.write(grad),       at.write(partials)};
+    });
+  }
+  project_gradient(planner, step.grad_output, step.next_weight, grad, false);
+  differentiate_pointwise(planner, pointwise, source, grad, grad, step.grad_bias, sums);
+}
+
+void differentiate_and_activate(Planner& planner, const ActivationGradient& step,
+                                const Buffer& product, const Buffer& hidden, VectorSums& sums) {
+  const auto fused = FusedProduct::back_through(planner.gpu(), step);
+  if (!fused) {
+    differentiate_activation(planner, step, {.product_or_slope = product}, sums);
+    return apply_pointwise(planner, step.pointwise, product, {}, hidden);
+  }
+  const Buffer partials = fused->partials_for(step.grad_bias, sums);
+  fused->add(planner, [=, pointwise = step.pointwise, grad = step.grad_product](Launcher& at,
+                                                                                DType dtype) {
+    return hopper::ReactivationEpilogue{at.read(product, dtype), at.vector(pointwise.bias),
+                                        pointwise.activation,    at.dropout(pointwise.dropout),
+                                        at.write(hidden, dtype), at.write(grad, dtype),
+                                        at.write(partials)};
+  });
+}
+
+bool try_project_and_join(Planner& planner, const Buffer& input, const Weight& weight,
+                          const Pointwise& join, const Buffer& residual, const Buffer& sum,
+                          int64_t spared_bytes) {
+  const Gpu& gpu = planner.gpu();
+  if (const auto product = SplitProduct::unshared(gpu, Matrix::of(input), weight.for_output())) {
+    product->add(planner, [=](Launcher& at) {
+      return hopper::SplitForward{.bias = at.read(join.bias),
+                                  .dropout = at.dropout(join.dropout),
+                                  .residual = at.read(residual),
+                                  .out = at.write(sum)};
+    });
+    return true;
+  }
+  const auto product = FusedProduct::of(gpu, input, weight, sum.columns);
+  if (!product ||
+      !tuning::fused_residual_is_faster(product->sizes, spared_bytes, gpu.multiprocessors))
+    return false;
+  product->add(planner, [=](Launcher& at, DType dtype) {
+    const DType stream = sum.dtype == dtype ? dtype : DType::kFloat32;
+    return hopper::ResidualEpilogue{at.vector(join.bias), at.dropout(join.dropout), stream,
+                                    at.read(residual, stream), at.write(sum, stream)};
+  });
+  return true;
+}
+
+}  // namespace tileformer::layer

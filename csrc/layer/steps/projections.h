@@ -1,0 +1,44 @@
+// A projection together with the pointwise pass that follows it: as one kernel where that is
+// faster.
+#pragma once
+
+#include "layer/steps/gemm.h"
+#include "layer/steps/rows.h"
+
+namespace tileformer::layer {
+
+// What an activation leaves for the backward.
+struct Activated {
+  Buffer hidden;
+  // Absent for ReLU, whose output shows its gate. The fused 16-bit kernel writes the activation's
+  // slope here, unless the product is asked for; the others write the product.
+  Buffer product_or_slope;
+};
+
+// hidden = pointwise(input @ weight^T)
+void activate(Planner& planner, const Buffer& input, const Weight& weight,
+              const Pointwise& pointwise, const Activated& results, bool keeps_product);
+
+// The way back through hidden @ next_weight^T and the activation, to the product.
+struct ActivationGradient {
+  Buffer grad_output;
+  Weight next_weight;
+  Pointwise pointwise;
+  Buffer grad_product;
+  Buffer grad_bias;  // may be absent
+};
+
+void differentiate_activation(Planner& planner, const ActivationGradient& step,
+                              const Activated& saved, VectorSums& sums);
+
+// The same from the product alone. It also fills `hidden`, which may be the product itself.
+void differentiate_and_activate(Planner& planner, const ActivationGradient& step,
+                                const Buffer& product, const Buffer& hidden, VectorSums& sums);
+
+// sum = residual + join(input @ weight^T), if one kernel for it wins by sparing the others
+// `spared_bytes` for each element. Otherwise it adds no step, and returns false.
+bool try_project_and_join(Planner& planner, const Buffer& input, const Weight& weight,
+                          const Pointwise& join, const Buffer& residual, const Buffer& sum,
+                          int64_t spared_bytes);
+
+}  // namespace tileformer::layer

@@ -1,0 +1,174 @@
+#include "layer/steps/rows.h"
+
+#include <algorithm>
+
+#include "kernels/activation/activation.h"
+#include "kernels/cast/cast.h"
+#include "kernels/norm/norm.h"
+#include "kernels/reduce/column_sums.h"
+
+namespace tileformer::layer {
+namespace {
+
+using Jobs = std::vector<std::pair<Buffer, Buffer>>;
+
+// Calls `add` with as many of the jobs at a time as one launch takes.
+template <class Add>
+void in_launches_of(size_t most, const Jobs& jobs, Add add) {
+  for (auto first = jobs.begin(); first != jobs.end();) {
+    const auto end = first + std::min<ptrdiff_t>(static_cast<ptrdiff_t>(most), jobs.end() - first);
+    add(Jobs(std::exchange(first, end), end));
+  }
+}
+
+// The dtype of the first of them that is present.
+DType first_dtype(std::initializer_list<Buffer> buffers) {
+  return std::ranges::find_if(buffers, [](const Buffer& b) { return static_cast<bool>(b); })->dtype;
+}
+
+ActivationProblem describe(Launcher& at, const Pointwise& pointwise, const Buffer& x, DType x_dtype,
+                           const Buffer& y) {
+  return {.rows = y.rows,
+          .width = y.columns,
+          .x_dtype = x_dtype,
+          .y_dtype = y.dtype,
+          .x = at.read(x, x_dtype),
+          .bias = at.vector(pointwise.bias),
+          .activation = pointwise.activation,
+          .dropout = at.dropout(pointwise.dropout)};
+}
+
+}  // namespace
+
+Buffer Casts::joined(std::span<const Buffer> sources, Buffer target) {
+  if (sources.empty()) return {};
+  const Buffer& first = sources.front();
+  if (!target && sources.size() == 1 && first.dtype == dtype_) return first;
+  const auto parts = static_cast<int64_t>(sources.size());
+  if (!target) target = planner_.temporary("cast", parts * first.rows, first.columns, dtype_);
+  for (int64_t part = 0; part < parts; ++part) {
+    jobs_.emplace_back(sources[part], target.part(part * first.rows, first.rows));
+  }
+  return target;
+}
+
+void Casts::finish() {
+  in_launches_of(CastParams::kMostJobs, jobs_, [&](Jobs jobs) {
+    planner_.add("cast", [jobs = std::move(jobs), dtype = dtype_](Launcher& at) {
+      CastParams params{.target_dtype = dtype};
+      for (const auto& [source, target] : jobs) {
+        params.jobs[params.job_count++] = {at.vector(source), at.write(target, dtype),
+                                           source.size()};
+      }
+      at.launch(launch_cast, params);
+    });
+  });
+}
+
+Buffer VectorSums::partials_for(const Buffer& gradient, int64_t rows) {
+  if (!gradient) return {};
+  const Buffer partials =
+      planner_.temporary("partial sums", rows, gradient.size(), DType::kFloat32);
+  jobs_.emplace_back(partials, gradient);
+  return partials;
+}
+
+void VectorSums::finish() {
+  in_launches_of(ColumnSumParams::kMostJobs, jobs_, [&](Jobs jobs) {
+    planner_.add("column sums", [jobs = std::move(jobs)](Launcher& at) {
+      ColumnSumParams params;
+      for (const auto& [partials, sums] : jobs) {
+        params.jobs[params.job_count++] = {at.read(partials), partials.rows, partials.columns,
+                                           at.write(sums, sums.dtype), sums.dtype};
+      }
+      at.launch(launch_column_sums, params);
+    });
+  });
+}
+
+void apply_pointwise(Planner& planner, const Pointwise& pointwise, const Buffer& x,
+                     const Buffer& residual, const Buffer& y) {
+  planner.add("pointwise", [=](Launcher& at) {
+    at.launch(launch_activation_forward,
+              ActivationForwardParams{describe(at, pointwise, x, x.dtype, y),
+                                      at.read(residual, y.dtype), at.write(y, y.dtype)});
+  });
+}
+
+void differentiate_pointwise(Planner& planner, const Pointwise& pointwise, const Buffer& x,
+                             const Buffer& grad_y, const Buffer& grad_x, const Buffer& grad_bias,
+                             VectorSums& sums) {
+  if (!grad_x && !grad_bias) return;
+  const DType x_dtype = first_dtype({x, grad_x, grad_y});
+  const int64_t rows =
+      activation_partial_rows(grad_y.rows, grad_y.columns, planner.gpu().multiprocessors);
+  const Buffer partials = sums.partials_for(grad_bias, rows);
+  planner.add("pointwise gradient", [=](Launcher& at) {
+    at.launch(launch_activation_backward,
+              ActivationBackwardParams{describe(at, pointwise, x, x_dtype, grad_y),
+                                       at.read(grad_y, grad_y.dtype), at.write(grad_x, x_dtype),
+                                       rows, at.write(partials)});
+  });
+}
+
+int64_t norm_statistics_width() { return sizeof(RowStatistics) / sizeof(float); }
+
+void normalise(Planner& planner, const NormStep& s) {
+  const DType branch = first_dtype({s.branch, s.y_as_branch, s.stream}), stream = s.stream.dtype;
+  planner.add("norm", [=](Launcher& at) {
+    at.launch(launch_norm_forward,
+              NormForwardParams{.rows = s.stream.rows,
+                                .width = s.stream.columns,
+                                .branch_dtype = branch,
+                                .stream_dtype = stream,
+                                .stream = at.read(s.stream, stream),
+                                .stream_norm = {at.read<RowStatistics>(s.earlier_statistics),
+                                                at.vector(s.earlier_weights.weight),
+                                                at.vector(s.earlier_weights.bias)},
+                                .branch = at.read(s.branch, branch),
+                                .branch_bias = at.vector(s.join.bias),
+                                .dropout = at.dropout(s.join.dropout),
+                                .weight = at.vector(s.weights.weight),
+                                .bias = at.vector(s.weights.bias),
+                                .eps = static_cast<float>(s.weights.eps),
+                                .z = at.write(s.z, stream),
+                                .y_as_stream = at.write(s.y_as_stream, stream),
+                                .y_as_branch = at.write(s.y_as_branch, branch),
+                                .statistics = at.write<RowStatistics>(s.statistics)});
+  });
+}
+
+void differentiate_norm(Planner& planner, const NormGradientStep& s, VectorSums& sums) {
+  const DType branch = first_dtype({s.grad_branch, s.y_as_branch, s.grad_y_as_branch, s.grad_y}),
+              stream = s.z.dtype;
+  const DType grad_y = s.grad_y.dtype == branch ? branch : stream;
+  const int64_t rows = norm_partial_rows(s.z.rows, s.z.columns, planner.gpu().multiprocessors);
+  const Buffer weight_partials = sums.partials_for(s.grad_weight, rows);
+  const Buffer bias_partials = sums.partials_for(s.grad_bias, rows);
+  const Buffer branch_bias_partials = sums.partials_for(s.grad_branch_bias, rows);
+  planner.add("norm gradient", [=](Launcher& at) {
+    at.launch(launch_norm_backward,
+              NormBackwardParams{.rows = s.z.rows,
+                                 .width = s.z.columns,
+                                 .branch_dtype = branch,
+                                 .stream_dtype = stream,
+                                 .grad_y_dtype = grad_y,
+                                 .grad_y = at.read(s.grad_y, grad_y),
+                                 .grad_y_as_branch = at.read(s.grad_y_as_branch, branch),
+                                 .grad_skip = at.read(s.grad_skip, stream),
+                                 .z = at.read(s.z, stream),
+                                 .statistics = at.read<RowStatistics>(s.statistics),
+                                 .weight = at.vector(s.weights.weight),
+                                 .dropout = at.dropout(s.dropout),
+                                 .grad_z = at.write(s.grad_z, stream),
+                                 .grad_branch = at.write(s.grad_branch, branch),
+                                 .y_as_branch = at.write(s.y_as_branch, branch),
+                                 .bias = at.vector(s.y_as_branch ? s.weights.bias : Buffer()),
+                                 .partial_rows = rows,
+                                 .weight_partials = at.write(weight_partials),
+                                 .bias_partials = at.write(bias_partials),
+                                 .branch_bias_partials = at.write(branch_bias_partials)});
+  });
+}
+
+}  // namespace tileformer::layer

@@ -1,0 +1,112 @@
+// The steps that go once over the rows of a matrix: casts, norms and elementwise passes.
+#pragma once
+
+#include <utility>
+
+#include "common/activation.h"
+#include "layer/planner.h"
+
+namespace tileformer::layer {
+
+// Conversions to one dtype, which share launches.
+class Casts {
+ public:
+  Casts(Planner& planner, DType dtype) : planner_(planner), dtype_(dtype) {}
+
+  // `sources`, one after the other: into `target`, or else a temporary, unless they need no work.
+  Buffer joined(std::span<const Buffer> sources, Buffer target = {});
+  Buffer of(const Buffer& source, const Buffer& target = {}) {
+    return joined({&source, source ? 1U : 0U}, target);
+  }
+
+  void finish();
+
+ private:
+  Planner& planner_;
+  DType dtype_;
+  std::vector<std::pair<Buffer, Buffer>> jobs_;
+};
+
+// The gradients of biases and norms. Steps leave partial sums, which are added up together.
+class VectorSums {
+ public:
+  explicit VectorSums(Planner& planner) : planner_(planner) {}
+
+  // [rows, the gradient's size], for a step to fill; absent if the gradient is.
+  Buffer partials_for(const Buffer& gradient, int64_t rows);
+
+  void finish();
+
+ private:
+  Planner& planner_;
+  std::vector<std::pair<Buffer, Buffer>> jobs_;
+};
+
+// dropout(activation(x + bias))
+struct Pointwise {
+  Buffer bias;
+  Activation activation = Activation::kIdentity;
+  Drop dropout;
+};
+
+// y = residual + that. `y` may be x itself.
+void apply_pointwise(Planner& planner, const Pointwise& pointwise, const Buffer& x,
+                     const Buffer& residual, const Buffer& y);
+
+// Fills those of `grad_x` and `grad_bias` that are present. `grad_x` may be grad_y itself. The
+// identity needs no x.
+void differentiate_pointwise(Planner& planner, const Pointwise& pointwise, const Buffer& x,
+                             const Buffer& grad_y, const Buffer& grad_x, const Buffer& grad_bias,
+                             VectorSums& sums);
+
+inline void sum_rows(Planner& planner, const Buffer& grad_y, const Buffer& sum, VectorSums& sums) {
+  differentiate_pointwise(planner, {}, {}, grad_y, {}, sum, sums);
+}
+
+struct NormWeights {
+  Buffer weight;
+  Buffer bias;
+  double eps = 0;
+};
+
+// Words in a row's statistics.
+int64_t norm_statistics_width();
+
+// y = norm(z), where z = stream + dropout(branch + join.bias), or the stream without a branch.
+struct NormStep {
+  NormWeights weights;
+  Buffer stream;
+  Buffer branch;
+  Pointwise join;
+  // With these, `stream` is the input of an earlier norm, and stands for its output.
+  NormWeights earlier_weights;
+  Buffer earlier_statistics;
+  // The results, of which any may be absent.
+  Buffer z;
+  Buffer y_as_stream;
+  Buffer y_as_branch;
+  Buffer statistics;
+};
+
+void normalise(Planner& planner, const NormStep& step);
+
+struct NormGradientStep {
+  NormWeights weights;
+  Buffer z;
+  Buffer statistics;
+  Drop dropout;
+  Buffer grad_y;
+  Buffer grad_y_as_branch;  // a second term, of the narrower type
+  Buffer grad_skip;         // what reaches z around the norm
+  // The results, of which any may be absent.
+  Buffer grad_z;
+  Buffer grad_branch;
+  Buffer grad_branch_bias;
+  Buffer grad_weight;
+  Buffer grad_bias;
+  Buffer y_as_branch;  // no gradient, but the forward's output again
+};
+
+void differentiate_norm(Planner& planner, const NormGradientStep& step, VectorSums& sums);
+
+}  // namespace tileformer::layer

@@ -1,0 +1,37 @@
+// The single ops that models call most, recorded by autograd where they need a gradient. A node in
+// Python would cost the host several times what PyTorch's own operator does.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "ops/attention.h"
+#include "ops/linear.h"
+#include "ops/norm.h"
+
+namespace tileformer {
+
+Tensor layer_norm(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
+                  double eps);
+
+Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+              MaybeDtype autocast_dtype);
+
+// Returns the output, and from materialised attention the weights.
+std::vector<Tensor> attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                              MaybeMasks masks, const AttentionOptions& options);
+
+// Their backwards on PyTorch's operators. The first two have the kernels' arguments. Attention's
+// has both gradients; the query, key, value and masks; which of those are wanted; and the seed.
+struct OpReferences {
+  using Gradients = std::vector<MaybeTensor>;
+
+  std::function<Gradients(Tensor, Tensor, Tensor, MaybeTensor, bool, MaybeDtype, MaybeDtype)>
+      layer_norm;
+  std::function<Gradients(Tensor, MaybeTensor, MaybeTensor, MaybeDtype, MaybeDtype, MaybeDtype)>
+      linear;
+  std::function<Gradients(Gradients, Gradients, std::vector<bool>, MaybeTensor, AttentionOptions)>
+      attention;
+};
+
+}  // namespace tileformer

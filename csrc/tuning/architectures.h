@@ -1,0 +1,30 @@
+// The measured thresholds, in a row for each architecture. The cost rules beside this file are for
+// kernels that only compute capability 9.0 has.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace tileformer::tuning {
+
+constexpr int64_t kMebibyte = int64_t{1} << 20;
+
+struct Architecture {
+  bool has_hopper_kernels;
+  int64_t cached_attention_sums;  // the most bytes of a backward's partial sums that stay in L2
+  int64_t cached_weight_parts;    // likewise, of weights that are split before their GEMMs run
+  // A pass of up to so many bytes is bound by the host. It takes all of its memory beforehand, so
+  // that it can be replayed, even where that raises its peak.
+  int64_t host_bound_bytes;
+};
+
+constexpr Architecture kHopper{true, 28 * kMebibyte, 24 * kMebibyte, 128 * kMebibyte};  // an H100
+// None of these has been timed. They have about half of an H100's bandwidth, or less.
+constexpr Architecture kOthers{false, 0, 0, 64 * kMebibyte};
+
+// Code for sm_90a runs on no other compute capability, later ones included.
+constexpr const Architecture& architecture(int capability) {
+  return capability == 90 ? kHopper : kOthers;
+}
+
+}  // namespace tileformer::tuning

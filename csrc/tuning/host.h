@@ -1,0 +1,23 @@
+// What is worth the host's time on any GPU, and the bounds of its caches.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace tileformer::tuning {
+
+// Capturing a graph costs about as much as launching its kernels three times.
+constexpr int kRunsBeforeCapture = 2;
+
+// One allocation for a pass's temporaries may raise the pass's peak by one part in so many.
+constexpr int kPoolingTolerance = 50;
+
+// Attention ends most evenly with its short sequences last. More than these even out by themselves.
+constexpr size_t kMostSortedSequences = 512;
+
+constexpr size_t kCachedDescriptions = 256;
+constexpr size_t kCachedPlans = 128;    // for each thread and pass
+constexpr size_t kCachedGraphs = 1024;  // a layer has up to five sets of addresses in each pass
+constexpr uint64_t kIdleRuns = 8 * kCachedGraphs;  // after which a graph may make room for another
+
+}  // namespace tileformer::tuning
