@@ -19,6 +19,17 @@ def distance(results: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
     return torch.stack(errors).max().item()
 
 
+def pooled_distance(results: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
+    """The relative error of all the tensors as one, for where some, like a key bias's gradient,
+    hold only rounding noise."""
+    norms = [
+        torch.stack([(result.float() - expected).norm(), expected.float().norm()])
+        for result, expected in zip(results, reference, strict=True)
+    ]
+    error, size = torch.stack(norms).norm(dim=0)
+    return (error / size).item()
+
+
 def tolerance(dtype: torch.dtype, *, gated: bool = False) -> float:
     """ReLU's gate flips on rounding, which moves gradients by the square root of the share."""
     if dtype is torch.float32:

@@ -1,13 +1,16 @@
 """One step of a workload, as each contender runs it."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import tileformer
 
+from .device import DEVICE, kernels_only
 from .expert import Expert
+from .idle import Idle
 from .workloads import Inputs, Workload, stock_stack
 
 Step = Callable[[], tuple[Tensor, ...]]  # returns the output, and in training every gradient
@@ -18,7 +21,6 @@ OURS: dict[str, dict[str, bool]] = {
     "in a graph": {},
     "save_memory": {"skip_padding": True, "save_memory": True},
     "unskipped": {},
-    "one thread": {"skip_padding": True},
 }
 PEERS = ("eager", "compile", "expert")
 COMPILED = {"compiled": "default", "reduce-overhead": "reduce-overhead"}  # ours, in those modes
@@ -27,30 +29,47 @@ GRAPHED = ("in a graph", "expert")  # these are timed as one CUDA graph
 
 def ours_for(workload: Workload, *, training: bool) -> list[str]:
     """Those that differ from each other on this workload."""
-    idle = dict.fromkeys(("save_memory", "one thread"), not training)
-    idle["unskipped"] = workload.lengths is None
-    return [name for name in OURS if not idle.get(name)]
+    differs = {"save_memory": training, "unskipped": workload.lengths is not None}
+    return [name for name in OURS if differs.get(name, True)]
 
 
 def build_step(name: str, workload: Workload, *, training: bool, compiled: bool = True) -> Step:
     """Without `compiled`, the same maths with no compiler."""
     inputs = Inputs(workload)
     stack = stock_stack(workload, training=training)
-    model: nn.Module = Expert(stack, workload, inputs) if name == "expert" else stack
-    if name not in PEERS:
+    model: nn.Module = stack
+    if name in ("expert", "idle"):
+        model = Expert(stack, workload, inputs) if name == "expert" else Idle(stack)
+        inputs.masks = {}
+    elif name not in PEERS:
         tileformer.convert(model, **OURS.get(name, {}))
     compiles = compiled and name in ("compile", "expert", *COMPILED)
-    call = torch.compile(model, dynamic=False, mode=COMPILED.get(name)) if compiles else model
-    leaves = [inputs.x, *model.parameters()]
+    call = torch.compile(model, dynamic=False, mode=COMPILED.get(name)) if compiles else None
+    return stack_step(model, workload, inputs, training=training, call=call)
+
+
+def stack_step(
+    model: nn.Module,
+    workload: Workload,
+    inputs: Inputs,
+    *,
+    training: bool,
+    call: Callable[..., Tensor] | None = None,
+) -> Step:
+    """`call` is a compiled form of `model`."""
+    forward = model if call is None else call
+    leaves: list[Any] = [inputs.x, *model.parameters()]
 
     def step() -> tuple[Tensor, ...]:
-        masks = {} if name == "expert" else inputs.masks
-        with tileformer.strict(), workload.autocast(), torch.set_grad_enabled(training):
-            output = call(inputs.x, **masks)
+        if training:
+            model.zero_grad()
+            inputs.x.grad = None
+        with kernels_only(), workload.autocast(), torch.set_grad_enabled(training):
+            output = forward(inputs.x, **inputs.masks)
         if not training:
             return (output,)
-        with torch.autograd.set_multithreading_enabled(name != "one thread"):
-            return output.detach(), *torch.autograd.grad(output, leaves, inputs.grad_output)
+        output.backward(inputs.grad_output)
+        return output.detach(), *[leaf.grad for leaf in leaves]
 
     return step
 
@@ -63,7 +82,7 @@ def weight_gemms(workload: Workload, *, training: bool) -> Callable[[], object]:
     products = []
     for outputs, inputs in ((3 * width, width), (width, width), (hidden, width), (width, hidden)):
         x, weight, grad = (
-            torch.randn(shape, device="cuda", dtype=dtype)
+            torch.randn(shape, device=DEVICE, dtype=dtype)
             for shape in ((tokens, inputs), (outputs, inputs), (tokens, outputs))
         )
         products += [(x, weight.T), (grad, weight), (grad.T, x)] if training else [(x, weight.T)]

@@ -57,11 +57,15 @@ def layer_job(workload: Workload, training: bool, peers: Sequence[str]) -> Calla
 
     def measure() -> list[Row]:
         weighed = [name for name in ("tileformer", "save_memory", "eager") if name in built]
-        peaks = {name: peak_bytes(built[name]) / 2**20 for name in weighed} if training else {}
+        peaks = (
+            {name: _stack_peak_bytes(built[name]) / 2**20 for name in weighed} if training else {}
+        )
         steps: dict[str, Callable[[], object]] = {
             name: check(name, graphed(step), noise) if name in GRAPHED else step
             for name, step in built.items()
         }
+        if training:
+            steps["idle"] = build_step("idle", workload, training=True)
         steps["GEMMs"] = graphed(weight_gemms(workload, training=training))
 
         def ms_a_layer(seconds: dict[str, float]) -> dict[str, float]:
@@ -78,6 +82,11 @@ def layer_job(workload: Workload, training: bool, peers: Sequence[str]) -> Calla
         return [row]
 
     return measure
+
+
+def _stack_peak_bytes(step: Step) -> int:
+    """The input's gradient counts, since in a whole model it would not outlive its step."""
+    return step()[1].nbytes + peak_bytes(step)
 
 
 def compiled_job(workload: Workload, training: bool) -> Callable[[], list[Row]]:
@@ -112,7 +121,7 @@ def scaling_job(workload: Workload) -> Callable[[], list[Row]]:
             "figures": {
                 "GFLOP a layer": 12 * products / 1e9,
                 "ms a layer": race({"": graphed(step)})[""] * 1e3 / w.layers,
-                "MiB": (peak_bytes(step) + gradient_bytes) / 2**20,
+                "MiB": (_stack_peak_bytes(step) + gradient_bytes) / 2**20,
             },
         }
 

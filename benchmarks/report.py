@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .chart import speedup_chart
 from .contenders import PEERS
+from .tables import table
 
 Rows = Sequence[dict[str, Any]]
 _KEYWORDS = ("save_memory", "unskipped")  # contenders that have tables of their own
@@ -38,31 +38,32 @@ def write_report(results: dict[str, Any], folder: Path) -> str:
         "errors": _error_table,
         "compiled": _compiled_table,
     }
-    for key, table in by_key.items():
+    for key, make_table in by_key.items():
         if rows := [row for row in results["kernels"] if key in row]:
-            sections.append(table(rows))
+            sections.append(make_table(rows))
     tables = "\n\n".join(sections) + "\n"
     (folder / "benchmark.md").write_text(tables)
     if modes:
+        from .chart import speedup_chart  # matplotlib is optional
+
         speedup_chart(modes, sections[0]).savefig(folder / "benchmark.png", dpi=130)
     return tables
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = [header, ["-" * width for width in widths], *rows]
-    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 
 def _layer_table(mode: str, rows: Rows) -> str:
     names = [name for name in rows[0]["ms_per_layer"] if name not in _KEYWORDS]
     peers = [name for name in PEERS if name in names]
+    header = [f"{mode}, ms a layer", *names, *(f"against {peer}" for peer in peers)]
+    if "idle" in names:
+        header.append("over its graph or idle")
     body = []
     for row in rows:
         times = row["ms_per_layer"]
         ratios = [f"{times[peer] / times['tileformer']:.2f}x" for peer in peers]
+        if "idle" in names:  # the GPU's floor or the host's, whichever binds
+            ratios.append(f"{times['tileformer'] / max(times['in a graph'], times['idle']):.2f}")
         body.append([row["workload"], *(f"{times[name]:.3f}" for name in names), *ratios])
-    return _table([f"{mode}, ms a layer", *names, *(f"against {peer}" for peer in peers)], body)
+    return table(header, body)
 
 
 def _memory_table(rows: Rows) -> str:
@@ -74,7 +75,7 @@ def _memory_table(rows: Rows) -> str:
         ]
         cost = f"{times['save_memory'] / times['tileformer'] - 1:+.1%}"
         body.append([row["workload"], f"{peaks['eager']:.0f}", *shares, cost])
-    return _table(["peak MiB", "eager", "tileformer", "save_memory", "its time"], body)
+    return table(["peak MiB", "eager", "tileformer", "save_memory", "its time"], body)
 
 
 def _padding_table(rows: Rows) -> str:
@@ -83,7 +84,7 @@ def _padding_table(rows: Rows) -> str:
         times = [row["ms_per_layer"][name] for name in ("tileformer", "unskipped")]
         figures = *(f"{time:.3f}" for time in times), f"{times[1] / times[0]:.2f}x"
         body.append([f"{row['workload']}, {row['mode']}", *figures])
-    return _table(["ms a layer", "skip_padding", "without", "gain"], body)
+    return table(["ms a layer", "skip_padding", "without", "gain"], body)
 
 
 def _scaling_table(rows: Rows) -> str:
@@ -92,7 +93,7 @@ def _scaling_table(rows: Rows) -> str:
         [row["scaling"], *(f"{x:.4g} ({x / first[k]:.1f}x)" for k, x in row["figures"].items())]
         for row in rows
     ]
-    return _table(["batch x length", *first], body)
+    return table(["batch x length", *first], body)
 
 
 def _compiled_table(rows: Rows) -> str:
@@ -102,12 +103,12 @@ def _compiled_table(rows: Rows) -> str:
         body.append(
             [row["compiled"], f"{plain:.3f}", *(f"{t:.3f} ({t / plain:.2f})" for t in others)]
         )
-    return _table(["ms a layer", *rows[0]["ms_per_layer"]], body)
+    return table(["ms a layer", *rows[0]["ms_per_layer"]], body)
 
 
 def _error_table(rows: Rows) -> str:
     body = [[row["errors"], *(f"{e:.1e}" for e in row["relative"].values())] for row in rows]
-    return _table(["float32, relative error", *rows[0]["relative"]], body)
+    return table(["float32, relative error", *rows[0]["relative"]], body)
 
 
 def _bandwidth_table(rows: Rows) -> str:
@@ -116,7 +117,7 @@ def _bandwidth_table(rows: Rows) -> str:
         rates = row["TB_per_s"]
         share = f"{rates['tileformer'] / rates['copy']:.0%}"
         body.append([row["kernel"], *(f"{rate:.2f}" for rate in rates.values()), share])
-    return _table(["bfloat16, TB/s", *rows[0]["TB_per_s"], "share of copy"], body)
+    return table(["bfloat16, TB/s", *rows[0]["TB_per_s"], "share of copy"], body)
 
 
 def _attention_table(rows: Rows) -> str:
@@ -125,4 +126,4 @@ def _attention_table(rows: Rows) -> str:
         ours, *peers = row["us"].values()
         times = [f"{time:.0f}" for time in (ours, *peers)]
         body.append([row["attention"], *times, f"{min(peers) / ours:.2f}x"])
-    return _table(["attention both ways, us", *rows[0]["us"], "against the better"], body)
+    return table(["attention both ways, us", *rows[0]["us"], "against the better"], body)

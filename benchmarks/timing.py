@@ -10,6 +10,8 @@ from typing import TypeVar
 
 import torch
 
+from .device import synchronize
+
 Result = TypeVar("Result")
 ROUNDS = 7
 ROUND_SECONDS = 0.04
@@ -42,12 +44,12 @@ def race(
     """
     counts = {}
     for name, step in steps.items():
-        _seconds_each(step, 2)
-        counts[name] = max(3, round(round_seconds / _seconds_each(step, 3)))
+        seconds_each(step, 2)
+        counts[name] = max(3, round(round_seconds / seconds_each(step, 3)))
     shuffler = random.Random(0)
     rounds = [
         {
-            name: _seconds_each(steps[name], counts[name])
+            name: seconds_each(steps[name], counts[name])
             for name in shuffler.sample([*steps], len(steps))
         }
         for _ in range(ROUNDS)
@@ -55,21 +57,20 @@ def race(
     return {name: statistics.median(times[name] for times in rounds) for name in steps}
 
 
-def _seconds_each(step: Callable[[], object], count: int) -> float:
-    torch.cuda.synchronize()
+def seconds_each(step: Callable[[], object], count: int) -> float:
+    synchronize()
     start = time.perf_counter()
     for _ in range(count):
         step()
-    torch.cuda.synchronize()
+    synchronize()
     return (time.perf_counter() - start) / count
 
 
-def peak_bytes(step: Callable[[], tuple[torch.Tensor, ...]]) -> int:
-    """The rise over a training step, from a start that holds the last one's parameter gradients."""
-    gradients = step()[2:]
+def peak_bytes(step: Callable[[], object]) -> int:
+    """The rise over a step, from a start that holds what the last one left: its gradients."""
+    step()
     torch.cuda.reset_peak_memory_stats()
     start = torch.cuda.memory_allocated()
-    del gradients
     step()
     return torch.cuda.max_memory_allocated() - start
 
@@ -77,7 +78,7 @@ def peak_bytes(step: Callable[[], tuple[torch.Tensor, ...]]) -> int:
 def kernel_seconds(step: Callable[[], object], count: int = 3) -> dict[str, float]:
     """GPU seconds a step by kernel, largest first."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        _seconds_each(step, count)
+        seconds_each(step, count)
     totals: collections.Counter[str] = collections.Counter()
     for event in profile.events() or ():
         if event.device_type == torch.autograd.DeviceType.CUDA:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .device import DEVICE
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -36,7 +38,7 @@ class Workload:
         return torch.bfloat16 if self.precision in ("bf16", "amp") else torch.float32
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast("cuda", torch.bfloat16, self.precision == "amp", cache_enabled=False)
+        return torch.autocast(DEVICE, torch.bfloat16, self.precision == "amp", cache_enabled=False)
 
 
 def load_workloads(path: Path) -> dict[str, Workload]:
@@ -45,6 +47,11 @@ def load_workloads(path: Path) -> dict[str, Workload]:
         name: Workload(name, described["layers"], **fields)
         for name, fields in described["workloads"].items()
     }
+
+
+MAIN, SWEEP = (
+    load_workloads(Path(__file__).with_name(f"{n}.json")) for n in ("workloads", "sweep")
+)
 
 
 def stock_stack(workload: Workload, *, training: bool) -> nn.TransformerEncoder:
@@ -58,7 +65,7 @@ def stock_stack(workload: Workload, *, training: bool) -> nn.TransformerEncoder:
         workload.activation,
         batch_first=workload.batch_first,
         norm_first=workload.norm_first,
-        device="cuda",
+        device=DEVICE,
         dtype=workload.dtype,
     )
     can_nest = workload.batch_first and not workload.norm_first and workload.nhead % 2 == 0
@@ -71,14 +78,14 @@ class Inputs:
         torch.manual_seed(1)
         sizes = (workload.batch, workload.seq)
         shape = (*(sizes if workload.batch_first else sizes[::-1]), workload.d_model)
-        self.x = torch.randn(shape, device="cuda", dtype=workload.dtype, requires_grad=True)
-        self.real = torch.ones(sizes, dtype=torch.bool, device="cuda")  # [batch, seq]
+        self.x = torch.randn(shape, device=DEVICE, dtype=workload.dtype, requires_grad=True)
+        self.real = torch.ones(sizes, dtype=torch.bool, device=DEVICE)  # [batch, seq]
         self.masks: dict[str, Any] = {}
         if workload.lengths is not None:
             shortest, longest = workload.lengths
             lengths = torch.linspace(shortest, longest, workload.batch).round()
-            lengths = lengths[torch.randperm(workload.batch)].cuda()
-            self.real = torch.arange(workload.seq, device="cuda") < lengths[:, None]
+            lengths = lengths[torch.randperm(workload.batch)].to(DEVICE)
+            self.real = torch.arange(workload.seq, device=DEVICE) < lengths[:, None]
             self.masks["src_key_padding_mask"] = ~self.real
         if workload.causal:
             self.masks["is_causal"] = True

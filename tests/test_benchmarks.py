@@ -1,12 +1,36 @@
-"""The parts of the benchmarks that need no GPU."""
+"""The benchmarks, as far as they run without a GPU."""
 
+import dataclasses
+import functools
+import importlib.machinery
+import itertools
 import json
+import os
+import subprocess
+import sys
+import types
 from pathlib import Path
 
 import pytest
 import torch
 
-from benchmarks import agreement, report, workloads
+import tileformer
+from benchmarks import agreement, command, contenders, host, parallel, report, timing, workloads
+from benchmarks.models import race, stock
+from benchmarks.models.cases import CASES
+from benchmarks.models.contenders import Contender
+
+
+@pytest.fixture
+def short_races(monkeypatch):
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+
+
+def require_libraries(case):
+    if case.family != "nn.Transformer":
+        pytest.importorskip("timm" if case.family == "timm" else "transformers")
+    if case.lora:
+        pytest.importorskip("peft")
 
 
 def test_the_workloads_load():
@@ -57,3 +81,125 @@ def test_the_report_gives_ratios_and_three_files(tmp_path):
         assert figure in tables
     assert json.loads((tmp_path / "benchmark.json").read_text()) == results
     assert (tmp_path / "benchmark.png").stat().st_size > 0
+
+
+def test_the_report_needs_no_peer_and_gives_the_time_over_the_floor(tmp_path):
+    times = {"tileformer": 0.6, "in a graph": 0.3, "idle": 0.4, "GEMMs": 0.1}
+    row = {"workload": "tiny", "mode": "training", "ms_per_layer": times, "peak_MiB": {}}
+    results = {"gpu": "a GPU", "torch": "2.11", "layers": [{**row, "notes": []}], "kernels": []}
+    assert "| 1.50 " in report.write_report(results, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["tileformer", "eager", "expert"])
+def test_a_training_step_starts_from_no_gradients(name):
+    workload = dataclasses.replace(host.TINY, dropout=0.0)
+    expected = contenders.build_step("eager", workload, training=True)()
+    step = contenders.build_step(name, workload, training=True, compiled=False)
+    step()
+    assert agreement.distance(step(), expected) < agreement.tolerance(torch.bfloat16)
+
+
+def test_idle_gives_a_tensor_for_every_result():
+    idle, eager = (contenders.build_step(n, host.TINY, training=True)() for n in ("idle", "eager"))
+    assert [(t.shape, t.dtype) for t in idle] == [(t.shape, t.dtype) for t in eager]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_model_races(name, short_races):
+    require_libraries(CASES[name])
+    (row,) = race.model_job(CASES[name].tiny(), ["eager"])()
+    assert list(row["ms"]) == ["tileformer", "eager"]
+    assert ("gradients" in row["errors"]["tileformer"]) != CASES[name].infer
+
+
+def test_a_wrong_model_is_not_timed(monkeypatch):
+    monkeypatch.setattr(tileformer, "convert", lambda m, **_: m.decoder.norm.weight.data.mul_(1.1))
+    with pytest.raises(agreement.DisagreementError, match="tileformer"):
+        race.model_job(CASES["translation"].tiny(), [])
+
+
+def test_a_failing_peer_is_left_out_with_a_note(monkeypatch, short_races):
+    monkeypatch.setattr(torch, "compile", None)
+    (row,) = race.model_job(CASES["translation"].tiny(), ["compiled-layers", "eager"])()
+    assert list(row["ms"]) == ["tileformer", "eager"]
+    assert any("compiled-layers is left out" in note for note in row["notes"])
+
+
+@pytest.mark.parametrize("peer", ["compiled-graph", "compiled-layers"])
+@pytest.mark.parametrize("name", ["translation", "gpt2", "timm-vit", "bert-lora"])
+def test_a_compiled_peer_reaches_the_compiler(name, peer, monkeypatch):
+    case, graphs = CASES[name].tiny(), []
+    require_libraries(case)
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    Contender(peer, case, stock.make_batches(case)).step()
+    assert graphs
+
+
+def test_ligers_patches_reach_no_other_contender(monkeypatch):
+    llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+    rotate, calls = llama.apply_rotary_pos_emb, []
+
+    def patch(**_):
+        llama.apply_rotary_pos_emb = lambda *a, **k: calls.append(a) or rotate(*a, **k)
+
+    package = types.SimpleNamespace(__spec__=importlib.machinery.ModuleSpec("liger_kernel", None))
+    patchers = types.SimpleNamespace(apply_liger_kernel_to_llama=patch)
+    monkeypatch.setitem(sys.modules, "liger_kernel", package)
+    monkeypatch.setitem(sys.modules, "liger_kernel.transformers.monkey_patch", patchers)
+    case = CASES["smollm-135m"].tiny()
+    liger, eager = (Contender(name, case, stock.make_batches(case)) for name in ("liger", "eager"))
+    for contender in (eager, liger, eager):
+        contender.step()
+    assert len(calls) == case.config["num_hidden_layers"]
+
+
+def test_fine_tuning_draws_new_lengths_and_pads_to_the_longest():
+    pytest.importorskip("transformers")
+    masks = [batch["attention_mask"] for batch in stock.make_batches(CASES["bert-fine-tune"])[:20]]
+    assert all(mask.sum(1).max() == mask.shape[1] and mask.sum(1).min() >= 20 for mask in masks)
+    assert len({int(mask.sum()) for mask in masks}) > 15
+    assert len({mask.shape for mask in masks}) > 1
+
+
+def test_sizes_both_change_and_repeat():
+    sizes = list(itertools.islice(host.changing_sizes(host.STACK), 1000))
+    assert 200 < len(set(sizes)) < 800
+
+
+def test_a_job_that_dies_loses_no_other():
+    jobs = {"dies": functools.partial(os._exit, 1), "lives": functools.partial(type, [])}
+    outcomes = dict(parallel.run_jobs(jobs, 2))
+    assert outcomes["dies"].exception() is not None
+    assert outcomes["lives"].result() == []
+
+
+def test_the_models_command(tmp_path):
+    flags = "--tiny", "--models", "translation", "--peers", "eager", "--output", tmp_path
+    root = Path(command.__file__).parents[1]
+    subprocess.run([sys.executable, "-m", "benchmarks.models", *flags], cwd=root, check=True)
+    (row,) = json.loads((tmp_path / "models.json").read_text())["models"]
+    assert (
+        f"{row['ms']['eager'] / row['ms']['tileformer']:.2f}x"
+        in (tmp_path / "models.md").read_text()
+    )
+
+
+def test_the_host_command(tmp_path, monkeypatch):
+    def run_here(jobs, _at_once):  # five new processes would each import PyTorch
+        for name, job in jobs.items():
+            outcome = parallel.Future()
+            outcome.set_result(job()())
+            yield name, outcome
+
+    monkeypatch.setattr(command, "run_jobs", run_here)
+    monkeypatch.setattr(sys, "argv", ["host", "--tiny", "--steps", "20", "--output", str(tmp_path)])
+    host.main()
+    rows = json.loads((tmp_path / "host.json").read_text())["rows"]
+    assert [row["ms"]["first call"] > 0 for row in rows if "calls" in row] == [True] * 4
+    assert [row["steps"] for row in rows if "steps" in row] == [0, 5, 10, 15, 20]

@@ -1,0 +1,1 @@
+"""Races whole models. Run `python -m benchmarks.models --help`."""

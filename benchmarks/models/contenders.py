@@ -1,0 +1,114 @@
+"""A step of a whole model, as each contender runs it."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+import tileformer
+
+from ..device import DEVICE
+from .cases import Case
+from .stock import Batch, stock_model
+
+PEERS = ("eager", "compiled-graph", "compiled-layers", "liger")
+COMPILED = ("compiled-graph", "compiled-layers")
+
+Context = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+class Contender:
+    def __init__(self, name: str, case: Case, batches: Sequence[Batch]) -> None:
+        self.case, self.model = case, stock_model(case)
+        self._call: Callable[[Batch], Tensor] = self.model
+        self._patches: Context = contextlib.nullcontext
+        if name == "tileformer":
+            tileformer.convert(self.model.model, skip_padding=case.lengths is not None)
+        elif name == "compiled-graph":
+            self._call = torch.compile(self.model, dynamic=False)
+        elif name == "compiled-layers":
+            _compile_layers(self.model)
+        elif name == "liger":
+            self._patches = _apply_liger(case, self.model.model)
+        self.trained = [p for p in self.model.parameters() if p.requires_grad]
+        self._batches = itertools.cycle(batches)
+        # Fused, as transformers' Trainer has it.
+        self._optimizer = (
+            torch.optim.AdamW(self.trained, 2e-5, fused=True) if case.fine_tune else None
+        )
+
+    def passes(self, batch: Batch) -> Tensor:
+        """Returns the output, and in training leaves the gradients in the parameters."""
+        training = not self.case.infer
+        if training:
+            (self._optimizer or self.model).zero_grad()
+        with self._patches(), self.case.autocast(), torch.set_grad_enabled(training):
+            output = self._call(batch)
+        if training:
+            output.backward(_output_gradient(output.shape, output.dtype) if output.ndim else None)
+        return output.detach()
+
+    def step(self) -> None:
+        self.passes(next(self._batches))
+        if self._optimizer:
+            self._optimizer.step()
+
+
+@functools.cache
+def _output_gradient(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    generator = torch.Generator(DEVICE).manual_seed(2)
+    return torch.randn(shape, generator=generator, device=DEVICE).to(dtype)
+
+
+def applies(peer: str, case: Case) -> bool:
+    if peer == "liger":
+        return _liger_patcher(case) is not None
+    return not (case.fine_tune and peer in COMPILED)  # those are compiled for one shape
+
+
+def _compile_layers(model: nn.Module) -> None:
+    stacks = [
+        module
+        for path, module in model.named_modules()
+        if path.rpartition(".")[2] in ("layers", "layer", "h", "blocks")
+        and isinstance(module, nn.ModuleList | nn.Sequential)
+    ]
+    if not stacks:
+        raise LookupError("found no layers to compile")
+    for stack in stacks:
+        for name, layer in list(stack.named_children()):
+            setattr(stack, name, torch.compile(layer, dynamic=False))
+
+
+def _liger_patcher(case: Case) -> Callable[..., None] | None:
+    if importlib.util.find_spec("liger_kernel") is None:
+        return None
+    patchers = importlib.import_module("liger_kernel.transformers.monkey_patch")
+    return getattr(patchers, f"apply_liger_kernel_to_{case.kind}", None)
+
+
+def _apply_liger(case: Case, model: Any) -> Context:
+    """Liger also patches the family's module, which all contenders share.
+
+    Those patches are undone here. The context that is returned puts them back for a call.
+    """
+    patcher = _liger_patcher(case)
+    if patcher is None:
+        raise LookupError(f"Liger Kernel does not serve {case.kind}")
+    base = model.get_base_model() if case.lora else model
+    family = sys.modules[type(base).__module__]
+    before = dict(vars(family))
+    try:
+        patcher(model=base, fused_linear_cross_entropy=False)  # there is no language-model head
+        patches = {k: v for k, v in vars(family).items() if v is not before.get(k)}
+    finally:
+        vars(family).update(before)
+    return functools.partial(mock.patch.multiple, family, **patches)

@@ -1,0 +1,114 @@
+"""The race on one whole model."""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ..agreement import pooled_distance, require_agreement, tolerance
+from ..device import ON_GPU
+from ..parallel import Row
+from ..timing import ROUND_SECONDS, graphed, peak_bytes, race
+from .cases import Case
+from .contenders import COMPILED, Contender, applies
+from .stock import Batch, make_batches
+
+FINE_TUNING_ROUND_SECONDS = 0.15  # a round must average over several batches' lengths
+# Gradients pass through the model twice, and in some through ReLU's gate.
+LIMITS = {"output": tolerance(torch.bfloat16), "gradients": tolerance(torch.bfloat16, gated=True)}
+
+Results = dict[str, list[Tensor]]
+
+
+def model_job(case: Case, peers: Sequence[str]) -> Callable[[], list[Row]]:
+    """An optional peer that fails is left out with a note. If tileformer fails, the job does."""
+    batches = make_batches(case)
+    notes: list[str] = []
+    errors: dict[str, dict[str, float]] = {}
+    eager = Contender("eager", case, batches)
+    reference = _results(eager, batches[0], dropout=False)
+
+    def errors_of(contender: Contender, *, dropout: bool) -> dict[str, float]:
+        found = _results(contender, batches[0], dropout=dropout)
+        return {part: pooled_distance(found[part], reference[part]) for part in reference}
+
+    noise = max(errors_of(eager, dropout=True).values())
+
+    def checked(name: str) -> Contender:
+        contender = Contender(name, case, batches)
+        if name not in COMPILED:  # those would compile a second time
+            errors[name] = errors_of(contender, dropout=False)
+            for part, error in errors[name].items():
+                require_agreement(f"{name} ({part})", error, LIMITS[part])
+        # One draw of dropout is too rough a measure to stop a race.
+        found = max(errors_of(contender, dropout=True).values())
+        if not found <= LIMITS["gradients"] + 1.25 * noise:
+            notes.append(f"{name} strays from eager by {found:.3g}, and dropout by {noise:.3g}")
+        return contender
+
+    with _noting_our_warnings(notes):
+        built = {"tileformer": checked("tileformer")}
+    for peer in peers:
+        with _noting_failure(peer, notes):
+            if applies(peer, case):
+                built[peer] = eager if peer == "eager" else checked(peer)
+    if case.fine_tune:  # cuDNN plans each new length once
+        for batch in {batch["input_ids"].shape: batch for batch in batches}.values():
+            for contender in built.values():
+                contender.passes(batch)
+                contender.model.zero_grad()
+
+    def measure() -> list[Row]:
+        steps: dict[str, Callable[[], object]] = {name: c.step for name, c in built.items()}
+        peaks = {name: peak_bytes(step) / 2**20 for name, step in steps.items()} if ON_GPU else {}
+        if ON_GPU and (step := steps.pop("compiled-graph", None)):
+            gc.collect()  # an autograd graph left from another stream would break the capture
+            with _noting_failure("compiled-graph", notes):
+                steps["compiled-graph"] = graphed(step)
+        seconds = race(steps, FINE_TUNING_ROUND_SECONDS if case.fine_tune else ROUND_SECONDS)
+        row = {
+            "model": case.name,
+            "ms": {name: 1e3 * time for name, time in seconds.items()},
+            "peak_MiB": peaks,
+            "errors": errors,
+            "notes": notes,
+        }
+        return [row]
+
+    return measure
+
+
+def _results(contender: Contender, batch: Batch, *, dropout: bool) -> Results:
+    training = not contender.case.infer
+    contender.model.train(training and dropout)
+    results = {"output": [contender.passes(batch)]}
+    if training:
+        results["gradients"] = [
+            torch.zeros_like(p) if p.grad is None else p.grad for p in contender.trained
+        ]
+    contender.model.train(training).zero_grad()
+    torch.cuda.empty_cache()  # other races are being built on the same GPU
+    return results
+
+
+@contextmanager
+def _noting_failure(peer: str, notes: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise  # no fault of the peer's
+    except Exception as error:
+        notes.append(f"{peer} is left out: {error!r:.300}")
+
+
+@contextmanager
+def _noting_our_warnings(notes: list[str]) -> Iterator[None]:
+    """They tell where a model is not on the kernels."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    messages = dict.fromkeys(str(warning.message) for warning in caught)
+    notes += [message for message in messages if "tileformer" in message]
