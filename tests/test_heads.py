@@ -51,6 +51,19 @@ def test_a_classifier_reads_the_first_position_even_if_it_is_padding(device, fam
     assert_close(skipping(stock)(**inputs).logits, stock(**inputs).logits)
 
 
+@pytest.mark.filterwarnings("ignore:tileformer is computing the padding")
+def test_so_does_a_pooler(device):
+    stock, inputs = build("Bert", device), inputs_for("Bert", device)
+    inputs["attention_mask"] = inputs["attention_mask"].flip(1)
+    assert_close(skipping(stock)(**inputs).pooler_output, stock(**inputs).pooler_output)
+
+
+def test_a_decoder_is_said_to_need_the_encoders_mask():
+    with pytest.warns(UserWarning) as caught:
+        skipping(torch.nn.Transformer(8, 2, 1, 1, 16, batch_first=True))
+    assert any("memory_key_padding_mask" in str(warning.message) for warning in caught)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("task", ["ForSequenceClassification", "ForMaskedLM"])
 def test_other_heads_skip_right_padding(task):

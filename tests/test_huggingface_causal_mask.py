@@ -112,6 +112,22 @@ def test_copies_hold_its_values():
         assert duplicate(new_mask("cpu")).tolist() == triangle("cpu").tolist()
 
 
+def test_what_bypasses_its_class_gets_its_values_or_an_error(device):
+    assert torch.equal(torch.as_tensor(new_mask(device), dtype=torch.int), triangle(device).int())
+    with pytest.raises(RuntimeError, match="has not built this long causal mask"):
+        torch.as_tensor(new_mask(device, 4096, 4096), dtype=torch.int)
+
+
+def test_checkpointing_may_save_it_on_the_cpu(device):
+    model = twin(tiny_model("causal", "gpt2")).to(device).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    tokens = torch.randint(3, 50, (2, LENGTH), device=device)
+    with torch.autograd.graph.save_on_cpu():
+        loss = model(tokens, labels=tokens).loss
+    loss.backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
 def test_a_converted_layer_does_not_take_it_for_padding(device):
     stock, x = build("Bert", device), torch.randn(2, LENGTH, 64, device=device)
     ours = convert(copy.deepcopy(stock), skip_padding=True)

@@ -226,6 +226,39 @@ def test_a_converted_bert_calls_a_replaced_attention(device, lenient, name):
     assert not torch.allclose(output, before, atol=1e-2)
 
 
+@pytest.mark.parametrize("former", ["sdpa", "eager"])
+@pytest.mark.parametrize("name", ["softmax", "scaled_dot_product_attention"])
+def test_a_converted_bert_makes_the_calls_of_its_former_attention(device, lenient, former, name):
+    stock = build("Bert", device, attn_implementation=former)
+    inputs, calls = inputs_for("Bert", device, (17, 17, 17)), []
+    for model in (converted(stock), stock):
+        with mock.patch.object(F, name, mock.Mock(wraps=getattr(F, name))) as spy:
+            model(**inputs)
+        calls.append([call.kwargs.get("attn_mask") for call in spy.call_args_list])
+    assert calls[0] == calls[1]
+
+
+@pytest.mark.parametrize("former", ["sdpa", "eager"])
+@pytest.mark.parametrize("lengths", [(17, 17, 17), (17, 4, 6), None])
+def test_a_converted_bert_reads_is_causal_as_it_did(device, former, lengths):
+    stock = build("Bert", device, attn_implementation=former)
+    inputs = {**inputs_for("Bert", device, lengths or (17, 17, 17)), "is_causal": True}
+    if lengths is None:
+        del inputs["attention_mask"]
+    outputs = [model(**inputs)[0] for model in (converted(stock), stock)]
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["layer_norm", "linear", "scaled_dot_product_attention", "softmax"]
+)
+def test_our_functions_may_replace_pytorchs(device, lenient, name):
+    stock, x = stock_model(device).double(), torch.randn(2, 9, 64, device=device).double()
+    expected = run_module(stock, x)
+    with mock.patch.object(F, name, getattr(TF, name)):
+        torch.testing.assert_close(run_module(stock, x), expected)
+
+
 @pytest.mark.gpu
 def test_context_parallel_is_noticed_while_it_lasts(tmp_path, monkeypatch):
     from torch.distributed.tensor.experimental import context_parallel

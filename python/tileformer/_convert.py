@@ -70,6 +70,11 @@ def convert_quietly(model: nn.Module, **options: bool) -> list[str]:
         obstacles = _turn_on(model, option)
         if conversion:
             obstacles |= conversion.turn_on(model, option)
+        if option == "skip_padding" and any(isinstance(m, nn.Transformer) for m in model.modules()):
+            messages.append(
+                "leaves zeros at the encoder's padding, so the decoder of a Transformer needs its "
+                "memory_key_padding_mask"
+            )
         if not obstacles and not left:
             messages.append(f"found no layer for {option} in {type(model).__name__}")
         unserved = {layer: reason for layer, reason in (obstacles | left).items() if reason}

@@ -7,7 +7,7 @@ from torch.nn.modules import module as module_globals
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from ._attention import MultiheadAttention
-from ._interception import INSIDE_A_LAYER, LAYER_FORWARD, original, replaced
+from ._interception import INSIDE_A_LAYER, LAYER_FORWARD, any_mode, original, replaced
 from ._norm import LayerNorm
 from ._patches import forwards, unpatched
 from ._paths import unusual_tensor
@@ -102,6 +102,7 @@ def shows_attention_arguments(layer: nn.Module) -> bool:
     """Whether code of the user's stands between a layer's forward and its attention's kernels."""
     return bool(
         watched_everywhere()
+        or any_mode()
         or replaced(LAYER_FORWARD)
         or _is_overridden(layer, "_sa_block")
         or difference(layer._modules.get("self_attn"), _CHILDREN["self_attn"])

@@ -130,6 +130,10 @@ def dispatch_mode() -> str | None:
     return None
 
 
+def any_mode() -> str | None:
+    return function_mode() or dispatch_mode()
+
+
 def through_operators() -> bool:
     """Whether a graph or a mode must see the kernels, as `torch.ops.tileformer`."""
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0

@@ -188,8 +188,7 @@ def _obstacle(
     reason = (
         unusual_tensor((input, *others))
         or intercepted
-        or _interception.function_mode()
-        or _interception.dispatch_mode()
+        or _interception.any_mode()
         or _missing_kernels(input.get_device())
     )
     return None if reason is None else (reason, True)

@@ -39,7 +39,7 @@ def attend(
     scale: float | None,
     enable_gqa: bool,
     module: nn.Module | None,
-    intercepted: str | None,
+    intercepted: str | None = None,
 ) -> Tensor:
     """The same on behalf of `module`; by PyTorch's function, if something has `intercepted` it."""
     call = AttentionCall(max(query.size(-1), value.size(-1)), (attn_mask,), drops=dropout_p > 0)
@@ -48,7 +48,8 @@ def attend(
     if choice.path == "stock":
         if is_causal and attn_mask is not None:
             attn_mask, is_causal = _with_causality(attn_mask, query, key), False
-        return F.scaled_dot_product_attention(
+        # The name in torch.nn.functional may be this very function.
+        return (F if intercepted else torch._C._nn).scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
 

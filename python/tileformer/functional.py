@@ -36,6 +36,7 @@ __all__ = [
 
 
 def _on_stock(input: _Tensor, *others: _Tensor | None) -> bool:
+    """If so, not by way of `torch.nn.functional`, in which these functions may have been put."""
     return _choose(input, others).path == "stock"
 
 
@@ -47,7 +48,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> _Tensor:
     """As `torch.nn.functional.layer_norm`."""
-    normalise = _F.layer_norm if _on_stock(input, weight, bias) else _norm.layer_norm
+    normalise = _torch.layer_norm if _on_stock(input, weight, bias) else _norm.layer_norm
     return normalise(input, normalized_shape, weight, bias, eps)
 
 
@@ -60,13 +61,15 @@ def softmax(
     if dtype is not None:
         input = input.to(dtype)
     if _on_stock(input):
-        return _F.softmax(input, dim, dtype=dtype)
+        return input.softmax(dim, dtype=dtype)
     return _softmax.softmax(input, dim, follow_autocast=dtype is None)
 
 
 def linear(input: _Tensor, weight: _Tensor, bias: _Tensor | None = None) -> _Tensor:
     """As `torch.nn.functional.linear`."""
-    return (_F.linear if _on_stock(input, weight, bias) else _linear.linear)(input, weight, bias)
+    return (_torch._C._nn if _on_stock(input, weight, bias) else _linear).linear(
+        input, weight, bias
+    )
 
 
 def transform_0213(x: _Tensor, heads: int, count: int = 1, bias: _Tensor | None = None) -> _Tensor:

@@ -12,9 +12,9 @@ from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 from .. import _sdpa, _stock_attention
 from .._autograd.attention import attention
 from .._autograd.support import cast_for_autocast
-from .._interception import ATTENTION, SDPA, replaced
+from .._interception import ATTENTION, SDPA, any_mode, replaced
 from .._masks import Masks
-from .._paths import AttentionCall, choose
+from .._paths import AttentionCall, can_read_back, choose
 from .._tracing import untraced
 from .arguments import UNSERVED, is_requested
 from .causal_mask import CausalMask, as_dense, causal_mask, is_unchanged
@@ -85,33 +85,44 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """From [batch, heads, length, size] to [batch, length, heads, size]. In a mask, True keeps."""
     former, home = former_name(module), type(module).__module__
-    if former is not None and is_replaced(former, home):
-        mask = _as_added(attention_mask, query.dtype) if former == "eager" else attention_mask
-        function = function_named(former, home)
-        return function(
-            module, query, key, value, mask, dropout=dropout, scaling=scaling, **arguments
-        )
+    is_patched = former is not None and is_replaced(former, home)
     for name, feature in UNSERVED.items():
-        if arguments.get(name) is not None:
+        if arguments.get(name) is not None and not is_patched:
             raise ValueError(f'attn_implementation="{NAME}" does not have {feature} ({name})')
     keeps, causal = _read_mask(attention_mask, query.size(2), key.size(2))
     # Without a mask "eager" sees every key, while "sdpa" goes by this flag. One of them is wrong.
     claims_causality = getattr(module, "is_causal", False) if is_causal is None else is_causal
-    if attention_mask is None and claims_causality and query.size(2) > 1:
-        raise ValueError(
-            f'attn_implementation="{NAME}" needs an attention_mask here: {type(module).__name__} '
-            'is causal but got no mask, so under "eager" it would see future tokens'
+    if claims_causality and query.size(2) > 1:
+        if former == "sdpa" and _without_ones(keeps) is None:
+            keeps, causal = None, True
+        elif former is None and attention_mask is None:
+            raise ValueError(
+                f'attn_implementation="{NAME}" needs an attention_mask here: '
+                f'{type(module).__name__} is causal but got no mask, so under "eager" it would see '
+                "future tokens"
+            )
+    wants_weights = is_requested("output_attentions", getattr(module, "config", None), arguments)
+    watcher = replaced(ATTENTION if former == "eager" else SDPA) or any_mode()
+    if is_patched or (watcher and (former or not wants_weights)):
+        if watcher:
+            choose(query, module=module, stock_because=watcher)
+        if position_bias is not None:
+            arguments["position_bias"] = position_bias
+        if former == "eager":
+            keeps = _as_added(attention_mask, query.dtype)
+        else:
+            keeps, arguments["is_causal"] = _without_ones(keeps), causal
+        return function_named(former or "sdpa", home)(
+            module, query, key, value, keeps, dropout=dropout, scaling=scaling, **arguments
         )
     mask = _with_bias(keeps, position_bias)
-    if is_requested("output_attentions", getattr(module, "config", None), arguments):
+    if wants_weights:
         context, weights = _attend_with_weights(
             module, query, key, value, mask, causal, dropout, scaling
         )
     else:
         grouped = bool(key.size(1) != query.size(1))
-        context = _sdpa.attend(
-            query, key, value, mask, dropout, causal, scaling, grouped, module, replaced(SDPA)
-        )
+        context = _sdpa.attend(query, key, value, mask, dropout, causal, scaling, grouped, module)
         weights = None
     context = context.transpose(1, 2)
     if keeps is not None and _differs_by_query(keeps) and former != "sdpa":
@@ -124,6 +135,13 @@ def _as_added(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     if mask is None or mask.dtype is not torch.bool:
         return mask
     return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, torch.finfo(dtype).min)
+
+
+def _without_ones(mask: Tensor | None) -> Tensor | None:
+    """As "sdpa" takes it: padding that hides nothing is left out."""
+    if mask is None or mask.dtype is not torch.bool or _differs_by_query(mask):
+        return mask
+    return None if can_read_back(mask) and mask.all() else mask
 
 
 def _read_mask(mask: Tensor | None, queries: int, keys: int) -> tuple[Tensor | None, bool]:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+_MOST_SCORES_HELD = 2048 * 2048
+_UNREAD = "tileformer has not built this long causal mask; pass on `mask.clone()`, which builds it"
 # What models ask about a mask, and torch.compile about an input. Anything else builds the mask.
 _PROPERTIES = (
     *("shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad", "_base"),
@@ -46,9 +48,9 @@ class CausalMask(Tensor):
             # Checkpointing, `generate` and `device_map` do these on the way to a layer.
             if func in (Tensor.detach, Tensor.contiguous):
                 return mask
-            if func is Tensor.to:
+            if func in (Tensor.to, Tensor.cpu, Tensor.cuda):
                 probe = torch.empty(0, dtype=torch.bool, device=mask.device)
-                moved = probe.to(*args[1:], **kwargs)
+                moved = getattr(probe, func.__name__)(*args[1:], **kwargs)
                 if moved.dtype is torch.bool:
                     return mask if moved is probe else causal_mask(mask.shape, moved.device)
         args, kwargs = tree_map_only(CausalMask, as_dense, (args, kwargs))
@@ -56,11 +58,17 @@ class CausalMask(Tensor):
 
 
 def causal_mask(shape: tuple[int, ...], device: torch.device | str) -> Tensor:
-    # These bytes are never read. A stride of 0 along the queries would pass for mere padding.
-    unread = torch.empty(shape[2] + shape[3], dtype=torch.bool, device=device)
-    if type(unread) is not Tensor:  # a fake tensor, which cannot change its class
+    """Its own bytes are read only by what ignores `__torch_function__`, as TorchScript does."""
+    if torch.compiler.is_compiling() or shape[2] * shape[3] <= _MOST_SCORES_HELD:
+        own = _build((1, 1, *shape[2:]), device).expand(shape)
+    else:  # a stride of 0 along the queries would pass for mere padding
+        own = torch.empty(shape[2] + shape[3], dtype=torch.bool, device=device)
+        own = own.as_strided(shape, (0, 0, 1, 1))
+        if type(own) is Tensor and torch.backends.cuda.is_built():
+            torch._C._set_storage_data_ptr_access_error_msg(own.untyped_storage()._cdata, _UNREAD)
+    if type(own) is not Tensor:  # a fake tensor, which cannot change its class
         return _build(shape, device)
-    mask = unread.as_strided(shape, (0, 0, 1, 1)).as_subclass(CausalMask)
+    mask = own.as_subclass(CausalMask)
     mask._dense = None
     return mask
 

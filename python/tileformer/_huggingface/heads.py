@@ -40,5 +40,5 @@ def what_it_reads(module: nn.Module) -> Reads:
         c for c in type(module).__mro__ if c.__module__.startswith("transformers.")
     ).__name__
     if name.endswith(_READ_REAL_TOKENS):
-        return "real tokens"
+        return "real tokens" if getattr(module, "pooler", None) is None else "first position"
     return "first position" if name.endswith(_READ_FIRST_POSITION) else "padding"

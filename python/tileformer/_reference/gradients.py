@@ -23,7 +23,8 @@ def differentiate(
         # Views end the search here, though one input may be another, or come from another.
         views: list[Any] = [None if x is None else x.view_as(x) for x in inputs]
         outputs = reference(*views)
-    given = [pair for pair in zip(outputs, grads, strict=True) if pair[1] is not None]
+    pairs = zip(outputs, grads, strict=True)
+    given = [(output, grad) for output, grad in pairs if grad is not None and output.requires_grad]
     gradients = iter(
         torch.autograd.grad(
             [output for output, _ in given],
