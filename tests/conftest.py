@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import tileformer
-from tileformer import _C, _paths
+from tileformer import _C
+from tileformer._dispatch import controls, paths
 
 
 def pytest_collection_modifyitems(items):
@@ -25,7 +26,7 @@ def device(request):
 def _test_conditions(request):
     """A GPU test cannot fall back, and sees NaN wherever a kernel fails to write."""
     torch.manual_seed(0)
-    _paths._warned.clear()
+    paths._warned.clear()
     with contextlib.ExitStack() as stack:
         stack.callback(torch.use_deterministic_algorithms, False)
         if request.node.get_closest_marker("gpu"):
@@ -57,7 +58,7 @@ def one_thread():
 @pytest.fixture
 def lenient():
     """Lifts `strict`, for a test of the stock path on a GPU."""
-    with tileformer._controls.changed("strict", False):
+    with controls.changed("strict", False):
         yield
 
 

@@ -1,46 +1,67 @@
-"""The extension, as `csrc/module.cpp` binds it. `csrc/ops/names.h` lists the `str` values."""
+"""The extension, as `csrc/module.cpp` binds it. `csrc/bindings/names.h` lists the `str` values."""
 
 from collections.abc import Callable, Sequence
 
-from torch import Tensor, device, dtype
+from torch import Tensor, dtype, nn
 
 _Maybe = Tensor | None
 _Maybes = Sequence[Tensor | None]
+_Backward = Callable[..., _Maybes]
 
 LARGEST_TILED_HEAD: int
 LARGEST_HOPPER_HEAD: int
 LARGEST_FLOAT32_HEAD: int
 
 class AttentionOptions:
+    scale: float
+    dropout: float
+    causal: bool
+    true_keeps: bool
     def __init__(
         self, kind: str, scale: float, dropout: float, causal: bool, true_keeps: bool, /
     ) -> None: ...
 
 class LayerOptions:
-    heads: int
-    longest: int
-    batch_first: bool
-    norm_first: bool
     causal: bool
-    activation: str
-    eps: Sequence[float]
-    dropout: Sequence[float]
+    true_keeps: bool
     autocast_dtype: dtype | None
+    longest: int
     def __init__(
         self,
-        heads: int,
-        longest: int,
-        batch_first: bool,
-        norm_first: bool,
-        causal: bool,
-        save_memory: bool,
-        activation: str,
         attention: str,
-        eps: Sequence[float],
-        dropout: Sequence[float],
-        autocast_dtype: dtype | None,
+        causal: bool,
+        true_keeps: bool,
+        autocast: dtype | None,
+        longest: int,
         /,
     ) -> None: ...
+
+class Plan:
+    pooled: bool
+    def peak_bytes(self) -> int: ...
+    def steps(self) -> list[tuple[str, list[int], list[int], list[int]]]: ...
+    def buffers(self) -> list[tuple[str, int, int, int]]: ...
+    def allocations(self) -> list[tuple[str, bool, int, int, int]]: ...
+
+class Problem:
+    def __init__(
+        self,
+        description: str,
+        batch_length_width: Sequence[int],
+        inner_widths: Sequence[int],
+        input_dtype: dtype,
+        dtypes: Sequence[dtype],
+        options: LayerOptions,
+        capability: int,
+        multiprocessors: int,
+        masks: int,
+        packed_tokens: int | None,
+        /,
+    ) -> None: ...
+    def saves_input(self) -> bool: ...
+    def saved_size(self) -> tuple[int, int, int]: ...
+    def plan_forward(self, saves: bool, /) -> Plan: ...
+    def plan_backward(self, wanted: Sequence[bool], spends_saved: bool, /) -> Plan: ...
 
 class PackingPlan:
     ranks: Tensor
@@ -54,19 +75,22 @@ class PackingPlan:
     moved: bool
 
 def activation_forward(
-    x: Tensor, bias: _Maybe, activation: str, site: str, rate: float, seed: _Maybe, /
+    x: Tensor, bias: _Maybe, activation: str, site: int, rate: float, seed: _Maybe, /
 ) -> Tensor: ...
 def activation_backward(
     grad_y: Tensor,
     x: Tensor,
     bias: _Maybe,
     activation: str,
-    site: str,
+    site: int,
     rate: float,
     seed: _Maybe,
     /,
 ) -> tuple[Tensor, _Maybe]: ...
 def as_input(value: Tensor, index: int, /) -> Tensor: ...
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, masks: _Maybes, options: AttentionOptions, /
+) -> list[Tensor]: ...
 def attention_forward(
     query: Tensor,
     key: Tensor,
@@ -93,16 +117,32 @@ def batched_product(
     a: Tensor, transpose_a: bool, b: Tensor, transpose_b: bool, alpha: float, /
 ) -> Tensor: ...
 def draw_seed(like: Tensor, /) -> Tensor: ...
-def encoder_layer(
-    input: Tensor,
-    parameters: _Maybes,
-    masks: _Maybes,
-    starts: _Maybe,
-    options: LayerOptions,
-    differentiable: bool,
-    /,
-) -> Tensor: ...
 def fill_allocations(with_nan: bool, /) -> None: ...
+def fingerprint(module: nn.Module, /) -> tuple[int | None, list[Tensor]]: ...
+def layer_forward(
+    input: Tensor,
+    description: str,
+    tensors: Sequence[Tensor],
+    masks: _Maybes,
+    seed: _Maybe,
+    options: LayerOptions,
+    saves: bool,
+    /,
+) -> tuple[Tensor, Tensor]: ...
+def layer_backward(
+    grad_output: Tensor,
+    input: _Maybe,
+    input_dtype: dtype,
+    saved: Tensor,
+    description: str,
+    tensors: Sequence[Tensor],
+    masks: _Maybes,
+    seed: _Maybe,
+    options: LayerOptions,
+    wanted: Sequence[bool],
+    /,
+) -> list[Tensor]: ...
+def layer_norm(input: Tensor, weight: _Maybe, bias: _Maybe, eps: float, /) -> Tensor: ...
 def layer_norm_forward(
     input: Tensor, weight: _Maybe, bias: _Maybe, eps: float, save: bool, /
 ) -> tuple[Tensor, _Maybe]: ...
@@ -116,6 +156,7 @@ def layer_norm_backward(
     bias_dtype: dtype | None,
     /,
 ) -> tuple[_Maybe, _Maybe, _Maybe]: ...
+def linear(input: Tensor, weight: Tensor, bias: _Maybe, autocast: dtype | None, /) -> Tensor: ...
 def linear_forward(
     input: Tensor, weight: Tensor, bias: _Maybe, autocast_dtype: dtype | None, /
 ) -> tuple[Tensor, Tensor, Tensor]: ...
@@ -128,17 +169,27 @@ def linear_backward(
     bias_dtype: dtype | None,
     /,
 ) -> tuple[_Maybe, _Maybe, _Maybe]: ...
-def mask_gradient(grad_scores: Tensor, mask: Tensor, /) -> Tensor: ...
-def narrow_gate_words(
-    device: device, dtype: dtype, tokens: int, width: int, hidden: int, /
-) -> int: ...
 def pack_tokens(
     padded: Tensor, plan: PackingPlan, batch_first: bool, padding: _Maybe, /
 ) -> Tensor: ...
-def plan_packing(padding: Tensor, /) -> PackingPlan: ...
-def set_reference_backward(backward: Callable[..., _Maybes], /) -> None: ...
+def plan_packing(padding: Tensor, true_keeps: bool, /) -> PackingPlan: ...
+def run_layers(
+    input: Tensor,
+    descriptions: Sequence[str],
+    tensors: Sequence[Tensor],
+    masks: _Maybes,
+    starts: _Maybe,
+    options: LayerOptions,
+    /,
+) -> Tensor: ...
+def score_pitch(length: int, /) -> int: ...
+def set_layer_reference(backward: _Backward, /) -> None: ...
+def set_op_references(
+    layer_norm: _Backward, linear: _Backward, attention: _Backward, /
+) -> None: ...
 def softmax_forward(input: Tensor, /) -> Tensor: ...
 def softmax_backward(grad_output: Tensor, output: Tensor, /) -> Tensor: ...
+def tensor_names(module: nn.Module, /) -> list[str]: ...
 def to_heads(by_token: Tensor, heads: int, parts: int, bias: _Maybe, /) -> Tensor: ...
 def to_tokens(by_head: Tensor, /) -> Tensor: ...
 def token_sums(by_token: Tensor, /) -> Tensor: ...

@@ -1,21 +1,25 @@
 """A drop-in `nn.TransformerEncoderLayer` on its own CUDA kernels."""
+# ruff: noqa: E402
 
-from . import _build
+from ._runtime import extension as _extension
 
-_build.load_extension()  # before anything uses it
+_extension.load_extension()  # before anything uses it
 
-from . import _huggingface, functional  # noqa: E402
-from ._after_import import after_import as _once_imported  # noqa: E402
-from ._attention import MultiheadAttention  # noqa: E402
-from ._cache import KVCache  # noqa: E402
-from ._compare import compare  # noqa: E402
-from ._controls import strict, use_attention  # noqa: E402
-from ._convert import convert, revert  # noqa: E402
-from ._encoder import TransformerEncoder  # noqa: E402
-from ._explain import explain  # noqa: E402
-from ._layer import TransformerEncoderLayer  # noqa: E402
-from ._norm import LayerNorm  # noqa: E402
-from ._operators import flops as _flops  # noqa: E402
+from . import functional
+from ._blocks import released_operators as _released_operators  # noqa: F401
+from ._conversion import huggingface as _transformers
+from ._conversion.convert import convert, revert
+from ._decoding.cache import KVCache
+from ._diagnostics import flops as _flops
+from ._diagnostics.compare import compare
+from ._diagnostics.explain import explain
+from ._dispatch.controls import strict, use_attention
+from ._modules.attention import MultiheadAttention
+from ._modules.encoder import TransformerEncoder
+from ._modules.layer import TransformerEncoderLayer
+from ._modules.norm import LayerNorm
+from ._runtime.after_import import after_import as _once_imported
+from ._runtime.former_names import keep_former_names as _keep_former_names
 
 __all__ = [
     "KVCache",
@@ -33,8 +37,20 @@ __all__ = [
 ]
 
 # Pickles name a class by its module, and must not depend on how the package is split into files.
-for _module_class in (LayerNorm, MultiheadAttention, TransformerEncoder, TransformerEncoderLayer):
-    _module_class.__module__ = __name__
+for _class in (KVCache, LayerNorm, MultiheadAttention, TransformerEncoder, TransformerEncoderLayer):
+    _class.__module__ = __name__
+_keep_former_names(
+    {
+        "_cache": "_decoding.cache",
+        "_layer_cache": "_decoding.layer_cache",
+        "_huggingface": "_conversion.huggingface",
+        "_huggingface.models": "_conversion.huggingface.families",
+        "_explain": "_diagnostics.explain",
+        "_compare": "_diagnostics.compare",
+        "_compare.differences": "_diagnostics.compare.differences",
+        "_compare.result": "_diagnostics.compare.result",
+    }
+)
 
-_huggingface.offer_attention()
+_transformers.offer_attention()
 _once_imported("torch.utils.flop_counter", _flops.register)

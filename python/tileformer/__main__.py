@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from . import _build
-from ._self_check import self_check
+from ._diagnostics.self_check import self_check
+from ._runtime import extension
 
 _DRIVER = Path("/proc/driver/nvidia/version")
 
@@ -20,9 +20,9 @@ def _facts() -> Iterator[tuple[str, str]]:
         for installed in [*importlib.metadata.distributions(name=package)][:1]:
             yield package, installed.version
     yield "Python", f"{platform.python_version()} on {platform.platform()}"
-    yield "running with", _build.describe(torch.__version__, torch.version.cuda)
-    if record := _build.RECORD:
-        against = _build.describe(record["torch"], record["torch_cuda"])
+    yield "running with", extension.describe(torch.__version__, torch.version.cuda)
+    if record := extension.RECORD:
+        against = extension.describe(record["torch"], record["torch_cuda"])
         yield "built against", f"{against}, by nvcc {record['nvcc']}"
     yield "built for", ", ".join(record.get("targets", ["no GPU: this build has no kernels"]))
     for index in range(torch.cuda.device_count()):

@@ -7,18 +7,18 @@ run, PyTorch's operators give the same result.
 from collections.abc import Sequence as _Sequence
 
 import torch as _torch
-import torch.nn.functional as _F
 from torch import Tensor as _Tensor
 
-from ._autograd import linear as _linear
-from ._autograd import norm as _norm
-from ._autograd import products as _products
-from ._autograd import softmax as _softmax
-from ._autograd import transform as _transform
-from ._decode import decode_attention, dequantize_kv, quantize_kv
-from ._paths import choose as _choose
-from ._reference import kernels as _reference
-from ._sdpa import scaled_dot_product_attention
+from ._decoding.functions import decode_attention, dequantize_kv, quantize_kv
+from ._dispatch.linear import linear
+from ._dispatch.paths import choose as _choose
+from ._dispatch.sdpa import scaled_dot_product_attention
+from ._ops import norm as _norm
+from ._ops import products as _products
+from ._ops import softmax as _softmax
+from ._ops import transform as _transform
+from ._ops.reference import kernels as _reference
+from ._runtime import internals as _internals
 
 __all__ = [
     "attention_context",
@@ -57,19 +57,12 @@ def softmax(
 ) -> _Tensor:
     """As `torch.nn.functional.softmax`."""
     if dim is None:
-        dim = _F._get_softmax_dim("softmax", input.dim(), _stacklevel)  # type: ignore[attr-defined]
+        dim = _internals.implicit_softmax_axis("softmax", input.dim(), _stacklevel)
     if dtype is not None:
         input = input.to(dtype)
     if _on_stock(input):
         return input.softmax(dim, dtype=dtype)
     return _softmax.softmax(input, dim, follow_autocast=dtype is None)
-
-
-def linear(input: _Tensor, weight: _Tensor, bias: _Tensor | None = None) -> _Tensor:
-    """As `torch.nn.functional.linear`."""
-    return (_torch._C._nn if _on_stock(input, weight, bias) else _linear).linear(
-        input, weight, bias
-    )
 
 
 def transform_0213(x: _Tensor, heads: int, count: int = 1, bias: _Tensor | None = None) -> _Tensor:

@@ -20,10 +20,10 @@ except ImportError as error:
         "tileformer.generation needs transformers 5: pip install 'tileformer[huggingface]'"
     ) from error
 
-from ._cache import KVCache
-from ._generation import masks, other_caches, switch
-from ._generation.layer import Layer as _Layer  # the name in 0.1.0's pickles
-from ._huggingface.arguments import UNSERVED
+from ._conversion.huggingface.arguments import UNSERVED
+from ._conversion.huggingface.generation import masks, other_caches, switch
+from ._conversion.huggingface.generation.layer import Layer as _Layer  # the name in 0.1.0's pickles
+from ._decoding.cache import KVCache
 
 __all__ = ["HuggingFaceCache"]
 

@@ -10,9 +10,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import tileformer
+from tileformer import _C
 
 from . import replay
 from .accuracy import assert_accurate, differentiate, stock_training_path
+from .plans import saved_buffers
 from .profiling import kernels_of
 
 # name: (parameters' and input's dtype, autocast's dtype)
@@ -91,12 +93,19 @@ def check_module(stock, *inputs, autocast=None, ours=None, stock_arguments=None,
 def run_reading_gate(stock, x, autocast=None, skip_padding=False, **arguments):
     """Our results, and for ReLU the units that passed, from what the forward saved."""
     saved, ours = [], tileformer.convert(converted(stock), skip_padding=skip_padding)
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+    with (
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
+        mock.patch.object(_C, "run_layers", wraps=_C.run_layers) as run_layers,
+    ):
         results = run_module(ours, x, autocast=autocast, **arguments)
     if stock.activation is not F.relu:
         return results, None
-    trace, hidden = saved[-5], stock.linear1.out_features  # it comes before the two norms' four
-    if trace.dtype is torch.int32:  # a narrow block's bits, [words, tokens]
+    arguments_of_call, hidden = run_layers.call_args.args, stock.linear1.out_features
+    buffers = saved_buffers(saved[-1], *arguments_of_call)
+    if "gates" not in buffers:
+        trace = buffers["hidden"].view(autocast or x.dtype)
+    else:  # a narrow block's bits, [words, tokens]
+        trace = buffers["gates"].view(torch.int32).view(-1, arguments_of_call[0][..., 0].numel())
         bits = trace.T[..., None] >> torch.arange(32, dtype=torch.int32, device=x.device) & 1
         trace = bits.flatten(1)[:, :hidden]
     places = replay.Places(stock, x, arguments["src_key_padding_mask"] if skip_padding else None)

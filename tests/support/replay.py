@@ -7,6 +7,8 @@ import torch.nn.functional as F
 
 from tileformer import _C
 
+SITES = ["attention", "attention_output", "activation", "feed_forward_output"]
+
 
 def next_seed():
     """The seed that the next call will draw."""
@@ -17,7 +19,7 @@ def next_seed():
 def dropout_factors(site, rate, seed, shape):
     """0, or the survivors' scale. Every kernel takes a mask by row and column of its matrix."""
     ones = torch.ones(shape, device="cuda")
-    return _C.activation_forward(ones, None, "identity", site, rate, seed)
+    return _C.activation_forward(ones, None, "identity", SITES.index(site), rate, seed)
 
 
 class Places:
@@ -29,7 +31,7 @@ class Places:
         self.batch, self.longest = sizes if self.batch_first else sizes[::-1]
         self.rows, self.plan = self.batch * self.longest, None
         if padding is not None:
-            plan = _C.plan_packing(padding.detach().reshape(self.batch, 1, 1, self.longest))
+            plan = _C.plan_packing(padding.detach().reshape(self.batch, 1, 1, self.longest), False)
             if plan.tokens < self.rows:
                 self.rows, self.longest, self.plan = plan.tokens, plan.longest, plan
 

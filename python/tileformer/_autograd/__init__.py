@@ -1,1 +1,0 @@
-"""The extension's ops as autograd functions. The choice of path is made before these."""

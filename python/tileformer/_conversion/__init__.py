@@ -1,0 +1,1 @@
+"""`convert` and `revert`, with a folder for each other library."""

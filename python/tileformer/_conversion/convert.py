@@ -1,0 +1,108 @@
+"""Speeding up a model that exists."""
+
+import warnings
+from types import ModuleType
+from typing import TypeVar
+
+from torch import nn
+
+from .._modules.encoder import TransformerEncoder
+from .._modules.replacement import (
+    HIDDEN,
+    IN_A_LAYER,
+    by_class_and_reason,
+    change_class,
+    replace_classes,
+    turn_on,
+)
+from . import huggingface
+from .passed_over import layers_passed_over
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
+    **IN_A_LAYER,
+    nn.TransformerEncoder: TransformerEncoder,
+}
+_ORIGINALS = {ours: stock for stock, ours in REPLACEMENTS.items()}
+
+
+def convert(model: _Model, *, skip_padding: bool = False, save_memory: bool = False) -> _Model:
+    """Turns the `torch.nn` modules in `model` into tileformer's, in place, and returns `model`.
+
+    Only the class changes, so parameters, hooks and `state_dict` keys stay. A subclass keeps its
+    class, and has its children converted, as does a class whose `forward` is patched. The keywords
+    turn those options on in every layer; none is turned off. It warns of what it cannot do.
+    """
+    for message in convert_quietly(model, skip_padding=skip_padding, save_memory=save_memory):
+        warnings.warn(f"tileformer.convert {message}", stacklevel=2)
+    return model
+
+
+def convert_quietly(model: nn.Module, **options: bool) -> list[str]:
+    """Returns what `convert` warns of."""
+    check_model(model)
+    hidden = replace_classes(model, REPLACEMENTS)
+    conversion = _huggingface_conversion(model)
+    if conversion:
+        hidden += conversion.convert(model)
+    classes = known_classes(model)
+    left = layers_passed_over(model, classes) | dict.fromkeys(hidden, HIDDEN)
+    messages = [f"leaves {group}" for group in by_class_and_reason(left)]
+    if not any(isinstance(module, tuple(classes.values())) for module in model.modules()):
+        messages.insert(0, f"found nothing to convert in {type(model).__name__}")
+    if huggingface.has_its_modules(model) and not conversion:
+        messages.append(f"serves the layers of transformers {huggingface.RELEASES} only")
+
+    for option in (name for name, is_asked in options.items() if is_asked):
+        obstacles = turn_on(model, option)
+        if conversion:
+            obstacles |= conversion.turn_on(model, option)
+        if option == "skip_padding" and any(isinstance(m, nn.Transformer) for m in model.modules()):
+            messages.append(
+                "leaves zeros at the encoder's padding, so the decoder of a Transformer needs its "
+                "memory_key_padding_mask"
+            )
+        if not obstacles and not left:
+            messages.append(f"found no layer for {option} in {type(model).__name__}")
+        unserved = {layer: reason for layer, reason in (obstacles | left).items() if reason}
+        messages += [f"cannot honour {option} in {g}" for g in by_class_and_reason(unserved)]
+    return messages
+
+
+def revert(model: _Model) -> _Model:
+    """Undoes `convert`, in place, and returns `model`, whose pickle then needs no tileformer.
+
+    Modules that were built as tileformer's are turned into `torch.nn`'s too. A subclass keeps its
+    class, and has its children reverted.
+    """
+    check_model(model)
+    classes = [(module, type(module)) for module in model.modules()]
+    if conversion := _huggingface_conversion(model):
+        conversion.revert(model)
+    for module, cls in classes:
+        if cls in _ORIGINALS:
+            change_class(module, _ORIGINALS[cls])
+        if type(module) is not cls:
+            for option in ("skip_padding", "save_memory"):
+                module.__dict__.pop(option, None)
+    return model
+
+
+def known_classes(model: nn.Module) -> dict[type[nn.Module], type[nn.Module]]:
+    """What `convert` turns in this model, each with the class that it becomes."""
+    conversion = _huggingface_conversion(model)
+    return REPLACEMENTS | (conversion.REPLACEMENTS if conversion else {})
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be an nn.Module")
+
+
+def _huggingface_conversion(model: nn.Module) -> ModuleType | None:
+    if not (huggingface.has_its_modules(model) and huggingface.is_supported()):
+        return None
+    from .huggingface import conversion
+
+    return conversion

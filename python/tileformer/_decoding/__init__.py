@@ -1,0 +1,1 @@
+"""`KVCache`, its formats, and attention over it."""

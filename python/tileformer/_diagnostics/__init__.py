@@ -1,0 +1,1 @@
+"""Looking at what tileformer does with a model."""

@@ -1,0 +1,99 @@
+"""A report of the path that each module takes."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from .._conversion.convert import known_classes
+from .._conversion.passed_over import layers_passed_over, why_not_converted
+from .._dispatch.controls import changed
+from .._dispatch.paths import Choice
+from .._dispatch.recomputation import FASTEST_FIRST
+from .._modules.replacement import HIDDEN
+
+
+class Row(NamedTuple):
+    name: str  # as in named_modules
+    module: str
+    path: str
+    attention: str
+    reason: str
+
+
+class Report(tuple[Row, ...]):
+    """The rows, which print as a table."""
+
+    def __repr__(self) -> str:
+        return table([Row._fields, *(row._replace(name=row.name or "(model)") for row in self)])
+
+
+def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
+    """Runs `model(*args, **kwargs)`, and reports the path that each module took, and why.
+
+    A module that is called several times is reported with its slowest path. The children of a
+    fused layer are not called, and have no rows. A transformer layer that is not tileformer's has
+    one, which says why.
+    """
+    with recorded_choices() as choices:
+        model(*args, **kwargs)
+    return report(model, choices)
+
+
+@contextlib.contextmanager
+def recorded_choices() -> Iterator[dict[int, Choice]]:
+    """Each module's slowest choice within the block, by its `id`."""
+    choices: dict[int, Choice] = {}
+
+    def observe(module: nn.Module, choice: Choice) -> None:
+        earlier = choices.get(id(module), choice)
+        choices[id(module)] = max(earlier, choice, key=lambda c: FASTEST_FIRST.index(c.path))
+
+    with changed("observer", observe):
+        yield choices
+
+
+def report(model: nn.Module, choices: dict[int, Choice]) -> Report:
+    return Report(_rows(model, choices))
+
+
+def table(lines: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _is_a_stack(module: nn.Module) -> bool:
+    """Which makes no choice of its own."""
+    return any(isinstance(child, nn.ModuleList) for child in module.children())
+
+
+def _rows(model: nn.Module, choices: dict[int, Choice]) -> Iterator[Row]:
+    classes = known_classes(model)
+    ours, passed_over = tuple(classes.values()), layers_passed_over(model, classes)
+
+    def without_choice(module: nn.Module) -> Choice | None:
+        if module in passed_over:
+            reason = passed_over[module]
+        elif not isinstance(module, ours):
+            if not isinstance(module, (nn.MultiheadAttention, nn.LayerNorm)):
+                return None
+            reason = why_not_converted(module, classes)
+        elif "forward" in vars(module) and not _is_a_stack(module):
+            reason = f"tileformer's forward was not reached, and {HIDDEN}"
+        else:
+            return None
+        inside = (choices.get(id(child)) for child in module.modules())
+        has_kernels = any(choice is not None and choice.path != "stock" for choice in inside)
+        return Choice("composed" if has_kernels else "stock", reason)
+
+    fused_away: set[int] = set()
+    for name, module in model.named_modules():
+        choice = choices.get(id(module))
+        if choice is None and id(module) not in fused_away:
+            choice = without_choice(module)
+        if choice is None:
+            continue
+        if choice.path == "fused":
+            fused_away.update(map(id, module.modules()))
+        yield Row(name, type(module).__name__, choice.path, choice.attention, choice.reason)

@@ -1,0 +1,50 @@
+"""What counts as a plain child: one whose call a description can stand in for."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+from .._runtime.internals import has_global_hook, has_hook
+from .interception import INSIDE_A_LAYER, original, replaced
+from .patches import forwards
+
+PlainClasses = dict[type[nn.Module], Any]  # each with its own `forward`
+
+LINEARS = forwards(nn.Linear, NonDynamicallyQuantizableLinear)
+DROPOUTS = forwards(nn.Dropout)
+_ACTIVATION_MODULES = forwards(nn.ReLU, nn.GELU, nn.SiLU)
+_ACTIVATION_FUNCTIONS = tuple(
+    (function, path.split(".")[1])
+    for path in ("F.gelu", "F.relu", "F.silu", "torch.relu")
+    if (function := original(path)) is not None
+)
+_GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+def watched_everywhere() -> str | None:
+    """What would see the inside of any layer, if its children were called."""
+    return "a global module hook is registered" if has_global_hook() else replaced(INSIDE_A_LAYER)
+
+
+def difference(child: Any, plain_classes: PlainClasses, idle_hook: str | None = None) -> str | None:
+    """How calling `child` could differ from what its plain class does."""
+    cls = type(child)
+    if cls not in plain_classes:
+        return f"is a {cls.__name__}"
+    if has_hook(child, idle_hook):
+        return "has a hook"
+    if "forward" in child.__dict__ or cls.forward is not plain_classes[cls]:
+        return "has a patched forward"
+    return None
+
+
+def recognise(activation: Any) -> str | None:
+    for function, kind in _ACTIVATION_FUNCTIONS:
+        if activation is function:
+            return kind
+    if difference(activation, _ACTIVATION_MODULES) is not None:
+        return None
+    if isinstance(activation, nn.GELU):
+        return _GELU_FORMS.get(activation.approximate)
+    return "relu" if isinstance(activation, nn.ReLU) else "silu"

@@ -1,0 +1,55 @@
+"""Whether layers run fused: one, or a whole stack in one call."""
+
+from collections.abc import Callable, Iterable
+
+from torch import Tensor, nn
+
+from .._blocks.call import Layers
+from .._ops.masks import Masks
+from .children import watched_everywhere
+from .controls import settings
+from .paths import AttentionCall, choose
+from .reading import Reader, Reading, read
+
+
+def fuse(
+    layers: Iterable[nn.Module],
+    reader: Reader,
+    x: Tensor,
+    arrange_masks: Callable[[Reading], Masks],
+    why_called: Callable[[nn.Module], str | None] | None = None,
+) -> Layers | None:
+    """Chooses each one's path. None unless all are fused, with the same heads and layout.
+
+    `why_called` has the reasons that lie outside a layer, such as the call's arguments.
+    """
+    watcher = watched_everywhere()
+    descriptions: list[str] = []
+    tensors: list[Tensor] = []
+    last: Reading | None = None
+    for layer in layers:
+        reading, own = (watcher, ()) if watcher else read(layer, reader)
+        is_new = last is None or reading is not last
+        if is_new and why_called is not None and not isinstance(reading, str):
+            reading = why_called(layer) or reading
+        if isinstance(reading, str):
+            choose(x, module=layer, unfused_because=reading)
+            return None
+        if last is None:
+            heads, batch_first = reading.heads, reading.description.batch_first
+            masks = arrange_masks(reading)
+        elif (reading.heads, reading.description.batch_first) != (heads, batch_first):
+            return None
+        if is_new or reading.drops or settings.observer is not None:  # or it is as the last one's
+            call = AttentionCall(x.size(-1) // heads, masks[:2], False, reading.drops)
+            choice = choose(x, masks[:2], module=layer, attention=call, path="fused")
+            if choice.path != "fused":
+                return None
+        descriptions.append(reading.text)
+        tensors += own
+        last = reading
+    return (
+        None
+        if last is None
+        else Layers(descriptions, tensors, batch_first, masks, choice.attention)
+    )

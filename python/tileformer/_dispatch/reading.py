@@ -1,0 +1,100 @@
+"""Reading a layer for a call, which is quick while nothing about it has changed."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import _C
+from .._blocks.description import (
+    Attention,
+    Description,
+    Norm,
+    Projection,
+    has_dropout,
+    tensor_names,
+    to_text,
+)
+from .._runtime import extension
+from .._runtime.internals import member
+from .._runtime.tensors import unusual_tensor
+from .._runtime.tracing import as_constant
+
+# A layer's description, or the reason why its children must be called. It looks at nothing but the
+# modules' own attributes, hooks and classes, since only those are in a fingerprint.
+Reader = Callable[[Any], Description | str]
+
+_MOST_READINGS = 1024
+
+
+class Reading(NamedTuple):
+    description: Description
+    text: str
+    heads: int
+    drops: bool
+
+
+# By fingerprint: the result, and what picks its tensors from the fingerprint's.
+_readings: dict[int | None, tuple[Reading | str, Callable[[Any], Sequence[Tensor]]]] = {}
+
+
+def read(layer: nn.Module, reader: Reader) -> tuple[Reading | str, Sequence[Tensor]]:
+    """With the description's tensors. Layers that are alike get the very same `Reading`."""
+    if torch.compiler.is_compiling() or not extension.RECORD:  # a graph guards what is read
+        return _read_afresh(layer, reader)
+    fingerprint, found = _C.fingerprint(layer)
+    if known := _readings.get(fingerprint):
+        return known[0], known[1](found)
+    reading, tensors = _read_afresh(layer, reader)
+    if fingerprint is not None:
+        _remember(fingerprint, reading, _C.tensor_names(layer))
+    return reading, tensors
+
+
+def _read_afresh(layer: nn.Module, reader: Reader) -> tuple[Reading | str, Sequence[Tensor]]:
+    description = reader(layer)
+    if isinstance(description, str):
+        return description, ()
+    tensors = [at_path(layer, name) for name in tensor_names(description)]
+    branches = [block.branch for block in description.blocks]
+    heads = max(branch.heads if isinstance(branch, Attention) else 1 for branch in branches)
+    reading = Reading(description, to_text(description), heads, has_dropout(description))
+    return unusual_tensor(tensors) or reading, tensors
+
+
+def _remember(fingerprint: int, reading: Reading | str, names: list[str]) -> None:
+    if len(_readings) >= _MOST_READINGS:  # as under a schedule of dropout rates
+        _readings.clear()
+    if isinstance(reading, str):
+        _readings[fingerprint] = reading, lambda _: ()
+    elif set(wanted := tensor_names(reading.description)) <= set(names):  # no buffer is among them
+        _readings[fingerprint] = reading, operator.itemgetter(*map(names.index, wanted))
+
+
+def at_path(layer: nn.Module, path: str) -> Any:
+    """None where there is nothing."""
+    found: Any = layer
+    for name in path.split("."):
+        found = member(found, name) if isinstance(found, nn.Module) else None
+    return found
+
+
+def projection(layer: nn.Module, *prefixes: str) -> Projection:
+    """Each prefix, such as "linear1.", is followed by "weight" and by "bias"."""
+    biases = (f"{prefix}bias" for prefix in prefixes)
+    return Projection(
+        tuple(f"{prefix}weight" for prefix in prefixes),
+        tuple(name for name in biases if at_path(layer, name) is not None),
+    )
+
+
+def norm(layer: nn.Module, path: str) -> Norm:
+    names = f"{path}.weight", f"{path}.bias"
+    weight, bias = (None if at_path(layer, name) is None else name for name in names)
+    return Norm(weight, bias, as_constant(at_path(layer, path).eps))
+
+
+def rate(dropout: nn.Dropout | None) -> float:
+    return as_constant(dropout.p) if dropout is not None and dropout.training else 0.0

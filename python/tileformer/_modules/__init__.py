@@ -1,0 +1,1 @@
+"""The subclasses of `torch.nn`'s modules."""

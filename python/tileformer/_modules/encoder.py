@@ -1,0 +1,201 @@
+"""`nn.TransformerEncoder`, which syncs with the host only where it needs the answer."""
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Proxy
+
+from .._blocks.call import Layers
+from .._decoding.cache import KVCache
+from .._dispatch.children import difference
+from .._dispatch.interception import STACK_FORWARD
+from .._dispatch.masks import MaskNames, check_dtypes
+from .._dispatch.padding import can_pack, plan_packing, run_packed, run_zeroed
+from .._dispatch.patches import forwards
+from .._dispatch.paths import is_left_to_stock
+from .._dispatch.reading import at_path
+from .._ops.masks import additive, causal_mask, hidden_positions
+from .._runtime.internals import member
+from .._runtime.tensors import autocast_dtype, can_read_back
+from .._runtime.tracing import (
+    can_leave_graph,
+    is_exporting,
+    outside_graph,
+    record_call,
+    scripted_as,
+    through_operators,
+)
+from .cached_forward import run_stack
+from .layer import TransformerEncoderLayer, fuse_layers
+from .reader import shows_attention_arguments
+from .replacement import turn_on_in_layers
+
+_NAMES = MaskNames("src_key_padding_mask", "mask")
+_PLAIN_LAYERS = forwards(TransformerEncoderLayer)
+_OWNERS = ("self_attn.in_proj_", "self_attn.out_proj.", "linear1.", "linear2.", "norm1.", "norm2.")
+_WEIGHTS = [owner + name for owner in _OWNERS for name in ("weight", "bias")]
+
+
+class TransformerEncoder(nn.TransformerEncoder):
+    """`torch.nn.TransformerEncoder`, with the same arguments and `state_dict`.
+
+    `skip_padding` and `save_memory` are turned on in its layers, as by `convert`. `forward` also
+    takes `cache=`, a `KVCache`.
+    """
+
+    def __init__(
+        self,
+        encoder_layer: nn.TransformerEncoderLayer,
+        num_layers: int,
+        norm: nn.Module | None = None,
+        enable_nested_tensor: bool = True,
+        mask_check: bool = True,
+        *,
+        skip_padding: bool = False,
+        save_memory: bool = False,
+    ) -> None:
+        super().__init__(encoder_layer, num_layers, norm, enable_nested_tensor, mask_check)
+        if skip_padding or save_memory:
+            turn_on_in_layers(self.layers, skip_padding=skip_padding, save_memory=save_memory)
+
+    def _scripted(
+        self,
+        src: Tensor,
+        mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool | None = None,
+    ) -> Tensor:
+        """The same, in TorchScript."""
+        padding, causal = src_key_padding_mask, False if is_causal is None else is_causal
+        is_inference = not (self.training or torch.is_autocast_enabled())
+        would_nest = self.use_nested_tensor and is_inference and src.dim() == 3 and mask is None
+        hidden: Tensor | None = None
+        if padding is not None and would_nest and torch.is_grad_enabled():
+            # One token tells whether the first layer needs gradients, whatever its children are.
+            would_nest = not self.layers[0](src[:1, :1]).requires_grad
+        if padding is not None and would_nest:
+            hidden = _right_padding(padding).unsqueeze(-1)
+        if hidden is not None:
+            src = src.masked_fill(hidden, 0.0)
+        for layer in self.layers:
+            src = layer(src, src_mask=mask, is_causal=causal, src_key_padding_mask=padding)
+        if hidden is not None:
+            src = src.masked_fill(hidden, 0.0)
+        if self.norm is not None:
+            src = self.norm(src)
+        return src
+
+    @scripted_as(_scripted)
+    def forward(
+        self,
+        src: Tensor,
+        mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool | None = None,
+        *,
+        cache: KVCache | None = None,
+    ) -> Tensor:
+        padding = src_key_padding_mask
+        if cache is not None:
+            return run_stack(self, src, padding, is_causal, cache)
+        if isinstance(src, Proxy):
+            return record_call(self, TransformerEncoder, src, mask, padding, is_causal)
+        if is_left_to_stock(self, TransformerEncoder, STACK_FORWARD, src):
+            return nn.TransformerEncoder.forward(self, src, mask, padding, is_causal)
+        if padding is not None and can_leave_graph() and self._skips_padding(src):
+            return outside_graph(TransformerEncoder.forward, self, src, mask, padding, is_causal)
+        check_dtypes(src, padding, mask, _NAMES)
+        is_causal = self._looks_causal(mask) if is_causal is None else bool(is_causal)
+        if padding is None:
+            output = self._run_layers(src, None, mask, is_causal)
+        else:
+            output = self._run_padded(src, padding, mask, is_causal)
+        norm = member(self, "norm")
+        return output if norm is None else norm(output)
+
+    def _skips_padding(self, src: Tensor) -> bool:
+        return src.is_cuda and any(getattr(layer, "skip_padding", False) for layer in self.layers)
+
+    def _looks_causal(self, mask: Tensor | None) -> bool:
+        """The hint that stock finds by a host sync, where any code but tileformer's would get it.
+
+        The kernels skip the hidden tiles of any mask, so they do not need to be told.
+        """
+        if mask is None or mask.dim() != 2 or not can_read_back(mask):
+            return False
+        if not any(
+            difference(layer, _PLAIN_LAYERS) or shows_attention_arguments(layer)
+            for layer in self.layers
+        ):
+            return False
+        bias = additive(mask, torch.float32)
+        assert bias is not None
+        return torch.equal(bias, causal_mask(len(mask), len(mask), bias))
+
+    def _run_layers(
+        self, src: Tensor, padding: Tensor | None, mask: Tensor | None, is_causal: bool
+    ) -> Tensor:
+        if padding is None or not self._skips_padding(src):
+            fused = self._fuse(src, padding, mask, is_causal)
+            if fused:
+                return fused.run(src)
+        padding, mask = additive(padding, src.dtype), additive(mask, src.dtype)
+        for layer in self.layers:
+            src = layer(src, src_mask=mask, is_causal=is_causal, src_key_padding_mask=padding)
+        return src
+
+    def _run_padded(
+        self, src: Tensor, padding: Tensor, mask: Tensor | None, is_causal: bool
+    ) -> Tensor:
+        skips_any = all(getattr(layer, "skip_padding", False) for layer in self.layers)
+        skips_right = mask is None and self._stock_would_nest(src)
+
+        def call_layers(x: Tensor) -> Tensor:
+            return self._run_layers(x, padding, mask, is_causal)
+
+        if not (skips_any or skips_right):
+            return call_layers(src)
+        if src.is_cuda and can_pack() and (layers := self._fuse(src, padding, mask, is_causal)):
+            plan = plan_packing(self, layers, src, padding)
+            if skips_any or not (plan.moved or plan.biased):
+                return run_packed(layers, src, plan)
+        elif skips_right:
+            return run_zeroed(call_layers, src, _right_padding(padding), True, _NAMES)
+        return call_layers(src)
+
+    def _fuse(
+        self, src: Tensor, padding: Tensor | None, mask: Tensor | None, is_causal: bool
+    ) -> Layers | None:
+        """All of the layers, if they can be one call."""
+        if not src.is_cuda or src.is_nested or through_operators():
+            return None
+        layers = list(member(self, "layers"))
+        for layer in layers:
+            if difference(layer, _PLAIN_LAYERS) is not None:
+                return None
+        return fuse_layers(layers, src, padding, mask, is_causal)
+
+    def _stock_would_nest(self, src: Tensor) -> bool:
+        """Uncompiled, stock's stack then never reads right padding, and returns zeros for it."""
+        if not (
+            getattr(self, "use_nested_tensor", False)
+            and not self.layers[0].training
+            and src.dim() == 3
+            and not (src.is_nested or is_exporting())
+            and torch.backends.mha.get_fastpath_enabled()
+            and autocast_dtype() is None
+            and not torch.overrides.has_torch_function_unary(src)
+        ):
+            return False
+        # By their names, as stock finds them: a `DataParallel` replica has no `parameters()`.
+        weights = (at_path(self.layers[0], path) for path in _WEIGHTS)
+        return not torch.is_grad_enabled() or not any(
+            isinstance(tensor, Tensor) and tensor.requires_grad for tensor in (src, *weights)
+        )
+
+
+def _right_padding(padding: Tensor) -> Tensor:
+    """The hidden positions, if the mask is right padding and nothing else; otherwise none."""
+    hidden = hidden_positions(padding)
+    is_padding = (hidden | (padding == 0)).all()
+    is_on_the_right = (hidden[..., 1:] >= hidden[..., :-1]).all()
+    return hidden & is_padding & is_on_the_right

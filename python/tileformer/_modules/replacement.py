@@ -1,0 +1,83 @@
+"""Turning `torch.nn`'s modules into these, in place, and turning their options on."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from types import MethodType
+
+from torch import nn
+
+from .._dispatch.children import watched_everywhere
+from .._dispatch.patches import unpatched
+from .._dispatch.reading import read
+from .attention import MultiheadAttention
+from .layer import TransformerEncoderLayer
+from .norm import LayerNorm
+from .reader import describe
+
+Replacements = Mapping[type[nn.Module], type[nn.Module]]
+IN_A_LAYER: Replacements = {
+    nn.LayerNorm: LayerNorm,
+    nn.MultiheadAttention: MultiheadAttention,
+    nn.TransformerEncoderLayer: TransformerEncoderLayer,
+}
+HIDDEN = "the instance has a forward of its own"
+
+
+def replace_classes(model: nn.Module, replacements: Replacements) -> list[nn.Module]:
+    """Returns the modules whose own `forward` may hide the new class's."""
+    hidden = [
+        module
+        for module in model.modules()
+        if type(module) in replacements
+        and unpatched(type(module).forward)
+        and not change_class(module, replacements[type(module)])
+    ]
+    for layer in model.modules():
+        if isinstance(layer, TransformerEncoderLayer):  # TorchScript sees no class attribute
+            layer.skip_padding, layer.save_memory = layer.skip_padding, layer.save_memory
+    return hidden
+
+
+def change_class(module: nn.Module, cls: type[nn.Module]) -> bool:
+    """Returns whether a call of the module is sure to reach the new class's `forward`.
+
+    A wrapper on the instance, such as accelerate's, keeps the bound method that it replaced in
+    another attribute, and would go on calling that.
+    """
+    former, state = type(module).forward, vars(module)
+    module.__class__ = cls
+    holders = [
+        name
+        for name, value in state.items()
+        if isinstance(value, MethodType) and value.__self__ is module and value.__func__ is former
+    ]
+    for name in holders:
+        state[name] = MethodType(cls.forward, module)
+    return bool(holders) or "forward" not in state
+
+
+def turn_on(model: nn.Module, option: str) -> dict[nn.Module, str | None]:
+    """Returns the layers, each with whatever now keeps the option from gaining anything."""
+    obstacles: dict[nn.Module, str | None] = {}
+    for layer in model.modules():
+        if isinstance(layer, TransformerEncoderLayer):
+            setattr(layer, option, True)
+            reading = watched_everywhere() or read(layer, describe)[0]
+            obstacles[layer] = reading if isinstance(reading, str) else None
+    return obstacles
+
+
+def by_class_and_reason(reasons: Mapping[nn.Module, str]) -> Iterator[str]:
+    counts = Counter((type(module).__name__, reason) for module, reason in reasons.items())
+    return (f"{name} ({count}), because {reason}" for (name, reason), count in counts.items())
+
+
+def turn_on_in_layers(layers: nn.ModuleList, **options: bool) -> None:
+    """For a stack that is being built."""
+    hidden = dict.fromkeys(replace_classes(layers, IN_A_LAYER), HIDDEN)
+    others = dict.fromkeys(layers, "it is not one of tileformer's layers")
+    for option in (name for name, is_asked in options.items() if is_asked):
+        obstacles = others | turn_on(layers, option) | hidden
+        for group in by_class_and_reason({m: why for m, why in obstacles.items() if why}):
+            warnings.warn(f"tileformer cannot honour {option} in {group}", stacklevel=3)

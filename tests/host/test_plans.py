@@ -1,0 +1,143 @@
+"""Plans of random descriptions, for each architecture: every read finds what was written."""
+
+import random
+
+import pytest
+import torch
+
+from support.layers import PRECISIONS
+from support.plans import inner_widths, random_description
+from tileformer import _C
+from tileformer._blocks.description import Attention, from_text, to_text
+
+GPUS = {80: 108, 86: 82, 90: 132, 120: 170}  # multiprocessors, by compute capability
+
+
+def random_case(seed, capability):
+    draw = random.Random(seed)
+    heads, head_size = draw.choice([1, 2, 12]), draw.choice([5, 16, 32, 64, 128])
+    width, batch, length = heads * head_size, draw.choice([1, 3, 64]), draw.choice([1, 37, 2048])
+    description, shapes = random_description(draw, width, heads, draw.choice([13, 512, 4 * width]))
+    dtype, autocast = draw.choice([*PRECISIONS.values()])
+    has_hopper = capability == 90 and (autocast or dtype) != torch.float32
+    kind = draw.choice(["portable", "materialised", *["hopper"] * 2 * has_hopper])
+    options = _C.LayerOptions(kind, draw.random() < 0.3, False, autocast, length)
+    packed = draw.choice([None, None, length + (batch - 1) * length // 2])
+    masks = draw.randint(1 if packed and kind == "materialised" else 0, 2)
+    problem = _C.Problem(
+        *(to_text(description), (batch, length, width), inner_widths(description, shapes)),
+        *(dtype, [dtype] * len(shapes), options, capability, GPUS[capability], masks, packed),
+    )
+    attends = any(isinstance(block.branch, Attention) for block in description.blocks)
+    share = draw.choice([1, 1, 0.2])
+    wanted = [draw.random() < share for _ in range(1 + len(shapes))]
+    wanted[draw.randrange(len(wanted))] = True
+    wanted.append(attends and masks > 0 and kind == "materialised" and draw.random() < 0.5)
+    return description, problem, wanted, (batch, length, packed)
+
+
+def faults(steps, buffers, allocations):
+    """Follows the steps, noting for each buffer whether it holds its own values."""
+
+    def overlap(a, b):
+        (_, home, start, size), (_, other_home, other_start, other_size) = buffers[a], buffers[b]
+        return home == other_home and max(start, other_start) < min(
+            start + size, other_start + other_size
+        )
+
+    def kind(buffer):
+        return allocations[buffers[buffer][1]][0]
+
+    used = {buffer for _, reads, writes, _ in steps for buffer in (*reads, *writes)}
+    first_written = {b: i for i, step in reversed([*enumerate(steps)]) for b in step[2]}
+    intact = {b for b in used if kind(b) in ("given", "spent")}
+    intact -= {
+        b for b in first_written if not any(b in s[1] for s in steps[: first_written[b] + 1])
+    }
+    for index, (step, reads, writes, _) in enumerate(steps):
+        for buffer in {*reads, *writes}:
+            name, home, offset, size = buffers[buffer]
+            _, _, room, first_step, last_step = allocations[home]
+            if offset < 0 or offset % 256 or offset + size > room:
+                yield f"{name} is out of place"
+            if index < first_step or (kind(buffer) == "scratch" and index > last_step):
+                yield f"{step} uses {name} outside its allocation's life"
+        for buffer in set(reads) - intact:
+            yield f"{step} reads {buffers[buffer][0]}, which is unwritten or overwritten"
+        for buffer in writes:
+            if kind(buffer) == "given":
+                yield f"{step} writes to the caller's {buffers[buffer][0]}"
+            if any(overlap(buffer, other) for other in {*reads, *writes} - {buffer}):
+                yield f"{step} writes {buffers[buffer][0]} over another of its buffers"
+            intact = {other for other in intact if not overlap(buffer, other)} | {buffer}
+    for home, (allocation_kind, is_saved, size, *_) in enumerate(allocations):
+        whole = any(buffers[b][1:] == (home, 0, size) for b in intact)
+        if allocation_kind == "result" and not is_saved and not whole:
+            yield "a result is unwritten or overwritten"
+
+
+def parts_of(plan):
+    return plan.steps(), plan.buffers(), plan.allocations()
+
+
+def sites_of(plan):
+    return [site for *_, sites in plan.steps() for site in sites]
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_every_read_finds_its_values(capability):
+    for seed in range(600):
+        _, problem, wanted, _ = random_case(seed, capability)
+        forwards = [problem.plan_forward(saves) for saves in (False, True)]
+        for plan in (*forwards, *(problem.plan_backward(wanted, s) for s in (False, True))):
+            assert [*faults(*parts_of(plan))] == [], seed
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_the_backward_reads_only_saved_bytes_that_the_forward_left(capability):
+    def saved(plan, accesses):
+        steps, buffers, allocations = parts_of(plan)
+        used = (buffers[b] for step in steps for b in step[accesses])
+        return {(offset, size) for _, home, offset, size in used if allocations[home][1]}
+
+    for seed in range(600):
+        _, problem, wanted, _ = random_case(seed, capability)
+        written = saved(problem.plan_forward(True), 2)
+        assert saved(problem.plan_backward(wanted, False), 1) <= written, seed
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_each_dropout_has_a_site_of_its_own(capability):
+    for seed in range(300):
+        description, problem, wanted, _ = random_case(seed, capability)
+        rates = [r for block in description.blocks for r in (block.branch.dropout, block.dropout)]
+        sites = [site for site, rate in enumerate(rates) if rate]
+        assert sorted(sites_of(problem.plan_forward(True))) == sites, seed
+        assert set(sites_of(problem.plan_backward(wanted, True))) <= set(sites), seed
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_a_graph_can_tell_the_saved_size(capability):
+    for seed in range(300):
+        _, problem, _, (batch, length, packed) = random_case(seed, capability)
+        fixed, for_each_token, for_each_score = problem.saved_size()
+        expected = fixed + batch * length * (
+            for_each_token + for_each_score * _C.score_pitch(length)
+        )
+        sizes = [
+            size for _, is_saved, size, *_ in problem.plan_forward(True).allocations() if is_saved
+        ]
+        assert packed or sizes == [expected], seed
+
+
+def test_a_planted_fault_is_caught():
+    steps, buffers, allocations = parts_of(random_case(0, 90)[1].plan_forward(False))
+    assert any("unwritten" in fault for fault in faults(steps[1:], buffers, allocations))
+    heaped = [(name, home, 0, size) for name, home, _, size in buffers]
+    assert any("over" in fault for fault in faults(steps, heaped, allocations))
+
+
+def test_a_description_survives_as_text():
+    for seed in range(50):
+        description, *_ = random_case(seed, 90)
+        assert from_text(to_text(description)) == description

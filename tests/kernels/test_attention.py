@@ -1,0 +1,295 @@
+"""scaled_dot_product_attention, through each kind of kernel."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tileformer
+from support import replay
+from support.accuracy import (
+    HALF_DTYPES,
+    assert_identical,
+    awkward,
+    check_function,
+    run_function,
+    short,
+)
+from support.kinds import each_kind
+from tileformer import functional
+
+pytestmark = pytest.mark.gpu
+ours = functional.scaled_dot_product_attention
+
+
+def heads(dtype, queries, keys, size, batch=2, count=3, key_count=None, value_size=None):
+    def draw(*shape):
+        return torch.randn(batch, *shape, device="cuda").to(dtype)
+
+    key_count = key_count or count
+    return {
+        "query": draw(count, queries, size),
+        "key": draw(key_count, keys, size),
+        "value": draw(key_count, keys, value_size or size),
+    }
+
+
+def check(tensors, mask=None, stock_mask=None, **options):
+    stock_mask = mask if stock_mask is None else stock_mask
+    stock_options = options if mask is stock_mask else {**options, "is_causal": False}
+
+    def stock(query, key, value):
+        widened = stock_mask
+        if widened is not None and widened.is_floating_point():
+            widened = widened.to(torch.promote_types(widened.dtype, query.dtype))
+        return F.scaled_dot_product_attention(query, key, value, widened, **stock_options)
+
+    check_function(functools.partial(ours, attn_mask=mask, **options), stock, **tensors)
+
+
+@each_kind
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("size", [1, 8, 16, 20, 32, 40, 64, 80, 96, 104, 128, 160, 256])
+def test_head_sizes(pinned, size, causal):
+    pinned.require_head_size(size)
+    check(heads(pinned.dtype, 197, 197, size), is_causal=causal)
+
+
+@each_kind
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    "lengths",
+    [
+        (1, 1),
+        (2, 7),
+        (64, 64),
+        (65, 63),
+        (128, 128),
+        (129, 300),
+        (300, 129),
+        (1, 513),
+        (1030, 1030),
+    ],
+    ids=short,
+)
+def test_lengths(pinned, lengths, causal):
+    check(heads(pinned.dtype, *lengths, 64), is_causal=causal)
+
+
+@each_kind
+@pytest.mark.parametrize("lengths", [(0, 5), (5, 0)], ids=short)
+def test_empty_axes(pinned, lengths):
+    results = run_function(ours, heads(pinned.dtype, *lengths, 32))
+    assert results["output 0"].shape == (2, 3, lengths[0], 32)
+    assert not any(tensor.any() for tensor in results.values())
+
+
+def keep_masks(length):
+    """By name: where a key is visible."""
+    position = torch.arange(length, device="cuda")
+    distance = position[:, None] - position
+    lengths = torch.tensor([length // 5, length - 1], device="cuda").view(2, 1, 1, 1)
+    return {
+        "right padding": position < lengths,
+        "left padding": position >= lengths,
+        "holes": torch.rand(2, 1, 1, length, device="cuda") < 0.5,
+        "window": distance.abs() < 20,
+        "random": torch.rand(2, 3, length, length, device="cuda") < 0.7,
+        "per head": torch.rand(3, length, length, device="cuda").mT < 0.7,
+        "hidden rows": (position % 3 > 0)[:, None],
+        "all hidden": distance > length,
+    }
+
+
+@each_kind
+@pytest.mark.parametrize("size", [16, 64, 128])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "right padding",
+        "left padding",
+        "holes",
+        "window",
+        "random",
+        "per head",
+        "hidden rows",
+        "all hidden",
+    ],
+)
+def test_masks(pinned, name, size):
+    tensors, keep = heads(pinned.dtype, 333, 333, size), keep_masks(333)[name]
+    check(tensors, keep)
+    bias = torch.randn(keep.shape, device="cuda").masked_fill(~keep, -torch.inf)
+    check(tensors, bias)
+    check(tensors, bias.to(pinned.dtype))
+    visible = keep & torch.ones(333, 333, dtype=torch.bool, device="cuda").tril()
+    check(tensors, keep, visible, is_causal=True)
+
+
+@each_kind
+def test_large_finite_masks_are_numbers(pinned):
+    tensors = heads(pinned.dtype, 70, 70, 32)
+    mask = torch.zeros(70, 70, device="cuda")
+    mask[1], mask[2], mask[3, 5:] = -1e4, torch.finfo().min, torch.finfo().min
+    results = run_function(functools.partial(ours, attn_mask=mask), tensors)
+    assert all(tensor.isfinite().all() for tensor in results.values())
+    out, close = (
+        results["output 0"],
+        functools.partial(torch.testing.assert_close, atol=2e-2, rtol=0),
+    )
+    close(out[:, :, 1], ours(*tensors.values())[:, :, 1])
+    close(out[:, :, 2], tensors["value"].mean(2))
+
+
+@each_kind
+@pytest.mark.parametrize("scale", [2.0, 0.0, -0.3])
+def test_scale(pinned, scale):
+    def stock(query, key, value):  # stock takes the square root of a scale
+        wide = torch.promote_types(query.dtype, torch.float32)
+        scaled = (scale * query.to(wide), key.to(wide), value.to(wide))
+        return F.scaled_dot_product_attention(*scaled, is_causal=True, scale=1.0).to(query.dtype)
+
+    tensors = heads(pinned.dtype, 100, 100, 16)
+    check_function(functools.partial(ours, is_causal=True, scale=scale), stock, **tensors)
+
+
+@each_kind
+@pytest.mark.parametrize("size", [16, 64, 128])
+def test_rows_of_ordinary_and_huge_scores_side_by_side(pinned, size):
+    query, key, value = heads(pinned.dtype, 300, 300, size).values()
+    key[..., 0] = torch.linspace(1, 1.05, 300, device="cuda") * size**0.5
+    query[..., 0] = torch.tensor([0, 41, -45, 46, -46, 300], device="cuda").repeat(50)
+
+    def of_values(attend):
+        return lambda value: attend(query.to(value.dtype), key.to(value.dtype), value)
+
+    check_function(of_values(ours), of_values(F.scaled_dot_product_attention), value=value)
+
+
+@each_kind
+def test_grouped_heads_and_another_value_size(pinned):
+    check(heads(pinned.dtype, 150, 90, 64, count=6, key_count=2), enable_gqa=True, is_causal=True)
+    check(heads(pinned.dtype, 150, 90, 32, value_size=72))
+    check(heads(pinned.dtype, 150, 90, 96, value_size=24))
+
+
+@each_kind
+def test_leading_axes_broadcast(pinned):
+    def draw(*leading):
+        return torch.randn(*leading, 20, 16, device="cuda").to(pinned.dtype)
+
+    mask = torch.rand(3, 1, 20, 20, device="cuda") < 0.8
+    check({"query": draw(), "key": draw(), "value": draw()}, mask[0, 0])
+    check({"query": draw(2, 3, 4), "key": draw(3, 1), "value": draw(2, 1, 4)}, mask)
+
+
+@each_kind
+def test_more_heads_than_a_grid_axis_holds(pinned):
+    check(heads(pinned.dtype, 3, 3, 8, batch=35000, count=2))
+
+
+@each_kind
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (100, 100, 16),
+        (128, 128, 64),
+        (197, 333, 64),
+        (300, 77, 96),
+        (260, 260, 128),
+        (70, 150, 256),
+    ],
+    ids=short,
+)
+def test_dropout_by_replay(pinned, shape, causal):
+    pinned.require_head_size(shape[2])
+    check_dropout(heads(pinned.dtype, *shape), causal)
+
+
+def check_dropout(tensors, causal=False):
+    scores = (*tensors["query"].shape[:3], tensors["key"].size(2))
+    factors = replay.dropout_factors("attention", 0.2, replay.next_seed(), scores)
+    check_function(
+        functools.partial(ours, dropout_p=0.2, is_causal=causal),
+        functools.partial(replay.attention_with(factors), is_causal=causal),
+        **tensors,
+    )
+
+
+@each_kind
+@pytest.mark.parametrize("size", [16, 64, 80, 128])
+def test_few_long_heads(pinned, size, either_order):
+    tensors = heads(pinned.dtype, 1100, 1100, size, count=6, key_count=3)
+    check(tensors, enable_gqa=True)
+    check(tensors, enable_gqa=True, is_causal=True)
+    check(heads(pinned.dtype, 1100, 1100, size), keep_masks(1100)["window"])
+    check_dropout(heads(pinned.dtype, 300, 700, size))
+
+
+@each_kind
+@pytest.mark.parametrize("shape", [(50, 32), (128, 64), (197, 64), (400, 128)], ids=short)
+def test_many_heads_to_a_block(pinned, shape):
+    length, size = shape
+    tensors = heads(pinned.dtype, length, length, size, batch=61, count=7)
+    lengths = torch.randint(length + 1, (61, 1, 1, 1), device="cuda")
+    check(tensors, torch.arange(length, device="cuda") < lengths)
+    check(tensors, is_causal=True)
+    check_dropout(tensors)
+
+
+@each_kind
+def test_a_window_over_more_key_tiles_than_a_warp_has_lanes(pinned):
+    position = torch.arange(4500, device="cuda")
+    check(heads(pinned.dtype, 4500, 4500, 32, 1, 1), (position[:, None] - position).abs() < 300)
+
+
+@each_kind
+def test_a_wrong_backward_mask_is_caught(pinned):
+    def with_another_seed(saved):
+        return saved + 1 if saved.dtype is torch.int64 else saved
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, with_another_seed)
+    with hooks, pytest.raises(AssertionError, match="inaccurate: query"):
+        check_dropout(heads(pinned.dtype, 100, 100, 32))
+
+
+@each_kind
+def test_strides_change_nothing_and_runs_repeat(pinned, deterministic):
+    clean = heads(pinned.dtype, 600, 600, 64)
+    expected = run_function(ours, clean)
+    by_token = {name: t.transpose(1, 2).contiguous().transpose(1, 2) for name, t in clean.items()}
+    assert_identical(run_function(ours, by_token), expected)
+    assert_identical(run_function(ours, {k: awkward(t) for k, t in clean.items()}), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALF_DTYPES], ids=short)
+@pytest.mark.parametrize("shape", [(50, 61), (2, 1, 1, 61), (2, 3, 50, 61)], ids=short)
+def test_a_mask_gets_its_gradient(shape, dtype):
+    mask = torch.randn(shape, device="cuda").to(dtype)
+    check_function(ours, F.scaled_dot_product_attention, **heads(dtype, 50, 61, 24), mask=mask)
+
+
+def test_heads_wider_than_the_tiles_and_rows_wider_than_a_team():
+    check(heads(torch.bfloat16, 40, 40, 320))
+    check(heads(torch.float32, 40, 40, 129))
+    with tileformer.use_attention("materialised"):
+        check(heads(torch.float32, 9, 5000, 8), torch.rand(9, 5000, device="cuda") < 0.5)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"key": torch.zeros(2, 3, 9, 16)}, "shapes"),
+        ({"key": torch.zeros(2, 2, 8, 16)}, "broadcast"),
+        ({"attn_mask": torch.zeros(7, 8)}, "attn_mask has shape"),
+        ({"attn_mask": torch.zeros(8, 8, dtype=torch.int32)}, "attn_mask is torch.int32"),
+        ({"value": torch.zeros(2, 3, 8, 16).half()}, "value has dtype Half"),
+    ],
+)
+def test_bad_arguments_are_named(change, message):
+    tensors = heads(torch.float32, 8, 8, 16)
+    with pytest.raises(RuntimeError, match=message):
+        ours(**{**tensors, **{name: tensor.cuda() for name, tensor in change.items()}})
+    check(tensors)

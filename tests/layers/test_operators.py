@@ -1,0 +1,113 @@
+"""`torch.ops.tileformer`: schemas, fake kernels and gradients agree with the real ones."""
+
+import itertools
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from support.accuracy import assert_identical, differentiate
+from support.layers import PRECISIONS, each_route, our_layer, run_module
+from tileformer import use_attention
+from tileformer._dispatch.reading import read
+from tileformer._modules.reader import describe
+
+pytestmark = pytest.mark.gpu
+ops = torch.ops.tileformer
+
+
+def leaf(*sizes, dtype=torch.bfloat16):
+    return torch.randn(sizes, device="cuda", dtype=dtype, requires_grad=True)
+
+
+def heads(length):
+    return leaf(2, length, 3, 16).detach().transpose(1, 2).requires_grad_()
+
+
+def attention(kind, dropout, mask):
+    seed = torch.tensor([5], device="cuda")
+    return heads(9), heads(11), heads(11), None, mask, seed, kind, None, dropout, False, False
+
+
+def arguments_of(layer, kind, mask=None):
+    reading, tensors = read(layer, describe)
+    return [*tensors], None, mask, reading.text, kind, False, False, None
+
+
+def whole_layer():
+    arguments = arguments_of(our_layer("cuda", bias=False), "portable")
+    return leaf(2, 9, 64, dtype=torch.float32), *arguments, 0
+
+
+def masked_layer():
+    layer = our_layer("cuda", torch.bfloat16, 160)
+    return leaf(2, 9, 160), *arguments_of(layer, "materialised", leaf(1, 1, 9, 9)), 0
+
+
+def layer_forward():
+    x, seed = leaf(2, 9, 160).detach(), torch.tensor([5], device="cuda")
+    layer = our_layer("cuda", x.dtype, 160, dropout=0.25).requires_grad_(False)
+    arguments = arguments_of(layer, "materialised", leaf(1, 1, 9, 9).detach())
+    return x, *arguments[:3], seed, *arguments[3:]
+
+
+def layer_backward():
+    x, *arguments = layer_forward()
+    output, saved = ops.layer_forward(x, *arguments)
+    return torch.randn_like(output), x, saved, *arguments, x.dtype, [*[True] * 13, False, True]
+
+
+# The other backward operators are checked as part of their forwards' gradients.
+CASES = {
+    "layer": whole_layer,
+    "layer-masked": masked_layer,
+    "layer_inference": layer_forward,
+    "layer_forward": layer_forward,
+    "layer_backward": layer_backward,
+    "attention_forward-tiled": lambda: attention("portable", 0.25, None),
+    "attention_forward-materialised": lambda: attention("materialised", 0.25, leaf(1, 3, 9, 11)),
+    "layer_norm_forward": lambda: (leaf(3, 5, 24), leaf(24), None, 1e-5),
+    "linear_forward": lambda: (leaf(3, 5, 24), leaf(7, 24), leaf(7)),
+    "batched_product": lambda: (leaf(2, 3, 8, 5), True, leaf(2, 3, 7, 8), True, 0.5),
+    "softmax_forward": lambda: (leaf(3, 5, 24),),
+    "to_heads": lambda: (leaf(3, 5, 24), 2, 3, leaf(24)),
+    "to_tokens": lambda: (leaf(3, 2, 4, 5, 8),),
+    "token_sums": lambda: (leaf(3, 5, 24).detach(),),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_opcheck(case):
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
+    if case != "layer_forward":  # the gaps among its saved bytes differ from run to run
+        checks.append("test_aot_dispatch_dynamic")
+    operator = getattr(ops, case.split("-")[0]).default
+    outcomes = torch.library.opcheck(operator, CASES[case](), test_utils=checks)
+    assert {*outcomes.values()} == {"SUCCESS"}
+
+
+@each_route
+@pytest.mark.parametrize("kind", ["portable", "materialised"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "amp-bf16"])
+def test_the_operator_is_the_plain_call_at_every_size(width, kind, precision, deterministic):
+    dtype, autocast = PRECISIONS[precision]
+    for norm_first, activation, lean, hidden in itertools.product(
+        (False, True), ("relu", "gelu"), (False, True), (8, 1024)
+    ):
+        options = {"norm_first": norm_first, "activation": activation, "batch_first": norm_first}
+        layer = our_layer("cuda", dtype, width, hidden=hidden, dropout=0.25, **options)
+        layer.save_memory = lean
+        *tensors, text, kind, causal, true_keeps, _ = arguments_of(layer, kind)
+        settings = text, kind, causal, true_keeps, autocast
+        for sizes in ((0, 3), (1, 1), (5, 7), (3, 400)):
+            x, seed = leaf(*sizes, width, dtype=dtype), torch.tensor([5], device="cuda")
+            with use_attention(kind), torch.random.fork_rng(devices=[torch.cuda.current_device()]):
+                expected = run_module(layer, x, autocast=autocast)
+            output = ops.layer(x, *tensors, *settings, 0)
+            results = differentiate(output, {"input 0": x, **dict(layer.named_parameters())})
+            assert_identical(results, expected)
+            with torch.no_grad():
+                real = ops.layer_forward(x, *tensors, seed, *settings)
+                with FakeTensorMode(allow_non_fake_inputs=True):
+                    fakes = ops.layer_forward(x, *tensors, seed, *settings)
+            assert [(t.shape, t.dtype) for t in real] == [(t.shape, t.dtype) for t in fakes]
