@@ -19,6 +19,8 @@ MODULE_CALL = nn.Module._call_impl.__code__
 # Where the default `__torch_function__` was written, and the disabled one.
 DEFAULT_FUNCTION_HOMES = ("torch._tensor", "torch._C", None)
 
+AnyDropout = nn.modules.dropout._DropoutNd
+AnyRunningNorm = nn.modules.batchnorm._NormBase
 builtins = torch._C._nn  # what `torch.nn.functional` holds until someone replaces it
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 dispatch_modes = _get_current_dispatch_mode_stack

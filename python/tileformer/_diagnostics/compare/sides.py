@@ -81,9 +81,9 @@ def turn_off_dropout(model: nn.Module, *, by_eval: bool) -> bool:
         if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
             found |= module.dropout > 0
             module.dropout = 0.0
-        elif isinstance(module, nn.modules.dropout._DropoutNd):
+        elif isinstance(module, internals.AnyDropout):
             found |= module.p > 0
             module.training = False
-        elif by_eval and not isinstance(module, nn.modules.batchnorm._NormBase):
+        elif by_eval and not isinstance(module, internals.AnyRunningNorm):
             state["training"] = bool(state.get("gradient_checkpointing"))
     return found
