@@ -30,7 +30,7 @@ class Backward : Pass {
     prepare_operands(casts, false);
     layer_.norm_first ? norms_before(grad_output) : norms_after(grad_output);
     sums_.finish();
-    return std::move(planner_).finish();
+    return std::move(planner_).finish(/*is_training=*/true);
   }
 
  private:

@@ -28,7 +28,7 @@ class Forward : Pass {
     to_stream.finish();
     prepare_operands(to_branch, true);
     layer_.norm_first ? norms_before(stream) : norms_after(stream, operand);
-    return std::move(planner_).finish();
+    return std::move(planner_).finish(saves_);
   }
 
  private:

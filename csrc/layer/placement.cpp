@@ -129,10 +129,10 @@ class Placement {
 
 }  // namespace
 
-void place_temporaries(Plan& plan, const tuning::Architecture& architecture) {
+void place_temporaries(Plan& plan, int64_t host_bound_bytes) {
   Placement pooled(plan, true);
   const int64_t peak = pooled.peak();
-  if (peak > architecture.host_bound_bytes) {
+  if (peak > host_bound_bytes) {
     Placement separate(plan, false);
     if (peak - separate.peak() > peak / tuning::kPoolingTolerance) {
       return std::move(separate).apply(plan);

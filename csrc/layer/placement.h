@@ -2,12 +2,12 @@
 #pragma once
 
 #include "layer/plan.h"
-#include "tuning/architectures.h"
 
 namespace tileformer::layer {
 
-// Gives each one its allocation and offset, and each allocation its steps.
-void place_temporaries(Plan& plan, const tuning::Architecture& architecture);
+// Gives each one its allocation and offset, and each allocation its steps. A pass of up to
+// `host_bound_bytes` is always pooled.
+void place_temporaries(Plan& plan, int64_t host_bound_bytes);
 
 // The most that the pass holds at once, with what it is given to spend.
 int64_t peak_bytes(const Plan& plan);

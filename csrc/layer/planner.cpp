@@ -73,9 +73,11 @@ void Planner::add(const char* name, std::function<void(Launcher&)> run) {
   }
 }
 
-Plan Planner::finish() && {
+Plan Planner::finish(bool is_training) && {
   static std::atomic<uint64_t> serial = 0;
-  place_temporaries(plan_, gpu_.tuning());
+  const tuning::Architecture& limits = gpu_.tuning();
+  place_temporaries(plan_,
+                    is_training ? limits.host_bound_training_bytes : limits.host_bound_bytes);
   plan_.serial = ++serial;
   return std::move(plan_);
 }

@@ -51,7 +51,7 @@ class Planner {
 
   void add(const char* name, std::function<void(Launcher&)> run);
 
-  Plan finish() &&;
+  Plan finish(bool is_training = false) &&;
 
  private:
   Gpu gpu_;

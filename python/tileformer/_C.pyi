@@ -176,7 +176,7 @@ def plan_packing(padding: Tensor, true_keeps: bool, /) -> PackingPlan: ...
 def run_layers(
     input: Tensor,
     descriptions: Sequence[str],
-    tensors: Sequence[Tensor],
+    tensors: Sequence[Sequence[Tensor]],
     masks: _Maybes,
     starts: _Maybe,
     options: LayerOptions,

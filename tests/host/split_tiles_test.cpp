@@ -2,7 +2,7 @@
 #include <map>
 
 #include "built_tiles.h"
-#include "ops/split_choice.h"
+#include "tuning/split_gemm.h"
 
 namespace tileformer::hopper {
 namespace {

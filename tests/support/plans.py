@@ -61,13 +61,13 @@ def saved_buffers(saved, input, descriptions, tensors, masks, starts, options):
     description, gpu = from_text(descriptions[0]), torch.cuda.get_device_properties(input.device)
     sizes = input.shape[:2] if description.batch_first else input.shape[1::-1]
     sizes = sizes if starts is None else (len(starts) - 1, options.longest)
-    shapes = dict(zip(tensor_names(description), (t.shape for t in tensors), strict=True))
+    shapes = dict(zip(tensor_names(description), (t.shape for t in tensors[0]), strict=True))
     plan = _C.Problem(
         descriptions[0],
         (*sizes, input.size(2)),
         inner_widths(description, shapes),
         input.dtype,
-        [tensor.dtype for tensor in tensors],
+        [tensor.dtype for tensor in tensors[0]],
         options,
         10 * gpu.major + gpu.minor,
         gpu.multi_processor_count,

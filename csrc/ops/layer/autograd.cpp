@@ -199,16 +199,14 @@ struct Layer : torch::autograd::Function<Layer> {
 };
 
 Tensor run_layers(Tensor input, const std::vector<std::string_view>& descriptions,
-                  const std::vector<Tensor>& tensors, MaybeMasks masks, const MaybeTensor& starts,
-                  const Options& options) {
-  at::TensorList remaining(tensors);
+                  const std::vector<std::vector<Tensor>>& tensors, MaybeMasks masks,
+                  const MaybeTensor& starts, const Options& options) {
   bool has_own_masks = false;
-  for (const std::string_view text : descriptions) {
+  for (size_t index = 0; index < descriptions.size(); ++index) {
+    const std::string_view text = descriptions[index];
     auto description = described(text);
-    const size_t count = description->tensor_names.size();
     c10::SmallVector<Tensor, 1 + kMostTensors + kMaskCount> edges{input};
-    const at::TensorList own = remaining.slice(0, count);
-    remaining = remaining.slice(count);
+    const at::TensorList own = tensors.at(index);
     if (at::GradMode::is_enabled()) {
       edges.append(own.begin(), own.end());
       for (const MaybeTensor& mask : masks) {

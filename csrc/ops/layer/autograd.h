@@ -8,10 +8,10 @@
 namespace tileformer::layer {
 
 // One after the other, each with a node of its own, so that its gradients are handed over as soon
-// as they are there. `tensors` has theirs in turn.
+// as they are there.
 Tensor run_layers(Tensor input, const std::vector<std::string_view>& descriptions,
-                  const std::vector<Tensor>& tensors, MaybeMasks masks, const MaybeTensor& starts,
-                  const Options& options);
+                  const std::vector<std::vector<Tensor>>& tensors, MaybeMasks masks,
+                  const MaybeTensor& starts, const Options& options);
 
 // The backward on PyTorch's operators. It gets the output's gradient; the input, or else the saved
 // bytes; the description; the tensors and the masks; which of the input and those are wanted;

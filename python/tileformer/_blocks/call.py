@@ -20,10 +20,16 @@ class Layers(NamedTuple):
     """One after the other, with one layout and the same masks."""
 
     descriptions: Sequence[str]
-    tensors: Sequence[Tensor]  # each one's in turn
+    tensors: Sequence[Sequence[Tensor]]
     batch_first: bool
     masks: Masks
     attention: str  # the kind
+
+    def one_by_one(self, masks: Masks) -> list["Layers"]:
+        return [
+            Layers([text], [own], self.batch_first, masks, self.attention)
+            for text, own in zip(self.descriptions, self.tensors, strict=True)
+        ]
 
     def run(self, tokens: Tensor, sequences: Sequences | None = None) -> Tensor:
         """With `sequences`, the masks count within each."""
@@ -38,7 +44,7 @@ class Layers(NamedTuple):
             options = _C.LayerOptions(*settings, sequences.longest)
             return _C.run_layers(tokens, descriptions, tensors, masks[:2], sequences[0], options)
         if through_operators():
-            (text,) = descriptions
-            return operators.layer(tokens, tensors, *masks[:2], text, *settings, operators.LOWERING)
+            (text,), (own,) = descriptions, tensors
+            return operators.layer(tokens, own, *masks[:2], text, *settings, operators.LOWERING)
         options = _C.LayerOptions(*settings, 0)
         return _C.run_layers(tokens, descriptions, tensors, masks[:2], None, options)

@@ -1,6 +1,6 @@
 """Whether layers run fused: one, or a whole stack in one call."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor, nn
 
@@ -25,7 +25,7 @@ def fuse(
     """
     watcher = watched_everywhere()
     descriptions: list[str] = []
-    tensors: list[Tensor] = []
+    tensors: list[Sequence[Tensor]] = []
     last: Reading | None = None
     for layer in layers:
         reading, own = (watcher, ()) if watcher else read(layer, reader)
@@ -46,7 +46,7 @@ def fuse(
             if choice.path != "fused":
                 return None
         descriptions.append(reading.text)
-        tensors += own
+        tensors.append(own)
         last = reading
     return (
         None

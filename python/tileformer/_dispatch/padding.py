@@ -40,8 +40,10 @@ def run_packed(layers: Layers, src: Tensor, plan: _C.PackingPlan) -> Tensor:
     unbatched = src.dim() == 2
     batch_first, masks = layers.batch_first or unbatched, layers.masks
     tokens = pack(src[None] if unbatched else src, plan, batch_first, masks.padding)
-    layers = layers._replace(masks=_among_real_tokens(masks, plan))
-    output = unpack(layers.run(tokens, Sequences(plan.starts, plan.longest)), plan, batch_first)
+    sequences = Sequences(plan.starts, plan.longest)
+    for layer in layers.one_by_one(_among_real_tokens(masks, plan)):  # so that each input is let go
+        tokens = layer.run(tokens, sequences)
+    output = unpack(tokens, plan, batch_first)
     return output[0] if unbatched else output
 
 

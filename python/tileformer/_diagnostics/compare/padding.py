@@ -29,7 +29,7 @@ def watch(model: nn.Module) -> list[Tensor]:
             continue
         if isinstance(layer, nn.TransformerEncoderLayer):
             layer.self_attn.register_forward_pre_hook(read_mask, with_kwargs=True)
-        elif hasattr(layer, "anatomy"):  # Hugging Face's masks have many forms
+        elif hasattr(type(layer), "family"):  # Hugging Face's masks have many forms
             layer.register_forward_hook(lambda _, __, output: record(~output.any(-1)), prepend=True)
     return found
 
