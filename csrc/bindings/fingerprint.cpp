@@ -9,6 +9,11 @@
 namespace tileformer {
 namespace {
 
+// transformers numbers its layers, which are otherwise alike.
+bool is_position(PyObject* name) {
+  return PyUnicode_Check(name) && PyUnicode_CompareWithASCIIString(name, "layer_idx") == 0;
+}
+
 class Walk {
  public:
   explicit Walk(bool wants_names) : wants_names_(wants_names) {}
@@ -54,6 +59,7 @@ class Walk {
   }
 
   void add_attribute(PyObject* name, PyObject* value) {
+    if (PyLong_CheckExact(value) && is_position(name)) return;
     if (!PyDict_Check(value) || !PyUnicode_Check(name)) return add_member(name, value);
     const std::string_view text = PyUnicode_AsUTF8(name);
     if (text == "_modules") return add_entries(value, &Walk::add_child);

@@ -129,6 +129,22 @@ def test_an_encoder_packs_once(family):
     assert sum("move_tokens" in name for name in names) == 2
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["Bert", "Roberta"])
+def test_the_feed_forward_block_stays_fused_beside_a_composed_attention(family):
+    stock, ours = twins(family, "cuda")
+    inputs = inputs_for(family, "cuda")
+    for model in (stock, ours):
+        model.encoder.layer[1].attention.self.query.register_forward_hook(lambda _, __, y: 2 * y)
+    check(stock, ours, inputs)
+    check(stock, ours, inputs, torch.bfloat16)
+    paths = {row.name: row.path for row in tileformer.explain(ours, **inputs)}
+    assert (paths["encoder.layer.1"], paths["encoder.layer.1.output"]) == ("composed", "fused")
+    with ours.encoder.layer[1].intermediate.register_forward_hook(lambda _, __, y: None):
+        paths = {row.name: row.path for row in tileformer.explain(ours, **inputs)}
+    assert paths["encoder.layer.1.output"] == "composed"
+
+
 def test_hooks_on_children_fire(device):
     stock, ours = twins("Bert", device)
     for model in (stock, ours):

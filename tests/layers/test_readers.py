@@ -71,6 +71,22 @@ def test_transformers(family):
         assert_described(stock, ours.family.describe, lambda x: stock(x, keeps), masks)
 
 
+@pytest.mark.parametrize("family", ["Bert", "Roberta"])
+def test_a_feed_forward_block_by_itself(family):
+    ours = first_layer(family)
+    stock = tileformer.revert(copy.deepcopy(ours))
+    stock.attention = nn.Identity()
+    for _ in each_dropout_in_turn(stock):
+        assert_described(
+            stock, ours.family.describe_feed_forward, stock.feed_forward_chunk, Masks()
+        )
+
+
+def test_a_models_layers_share_one_reading():
+    first, second = tileformer.convert(build("Bert", "cpu")).encoder.layer
+    assert read(first, first.family.describe)[0] is read(second, first.family.describe)[0]
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_probe_agrees_and_draws_nothing(family):
     from tileformer._conversion.huggingface.probe import disagreement

@@ -8,7 +8,13 @@ from torch import Tensor, nn
 
 from .. import _C
 from .._runtime import extension
-from .._runtime.internals import is_making_fx_graph, is_transformed
+from .._runtime.internals import (
+    count_dispatch_modes,
+    has_function_modes,
+    is_jit_tracing,
+    is_making_fx_graph,
+    is_transformed,
+)
 from .._runtime.tensors import KERNEL_DTYPES, autocast_dtype, unusual_tensor
 from .._runtime.tracing import is_exporting_onnx, untraced, warn
 from . import interception
@@ -27,7 +33,7 @@ class Choice(NamedTuple):
 class AttentionCall(NamedTuple):
     """What the kind of attention depends on, besides the dtype; and whether dropout is on."""
 
-    head_size: int
+    head_size: int | None  # None for a feed-forward block by itself
     masks: Iterable[Tensor | None]
     need_weights: bool = False
     drops: bool = False  # at any site of the call
@@ -55,10 +61,10 @@ def choose(
         choice = Choice("stock", reason)
     elif unfused_because is not None:
         choice = Choice("composed", unfused_because)
-    elif attention is None:
+    elif attention is None or attention.head_size is None:
         choice = Choice(path, "the kernels serve this call")
     else:
-        kind, reason = _attention_kind(input, attention)
+        kind, reason = _attention_kind(input, attention.head_size, attention)
         choice = Choice(path, reason, kind)
     drops = attention is not None and attention.drops
     if module is not None and (drops or unfused_because is not None) and input.is_cuda:
@@ -82,13 +88,13 @@ def is_left_to_stock(
     return reason is not None
 
 
-def _attention_kind(input: Tensor, call: AttentionCall) -> tuple[str, str]:
+def _attention_kind(input: Tensor, head_size: int, call: AttentionCall) -> tuple[str, str]:
     """The kind that serves this call, and why."""
     pinned = settings.attention
     if pinned == "materialised":
         return pinned, "use_attention pins it"
     dtype = autocast_dtype() or input.dtype
-    untiled_because = _why_not_tiled(dtype, call)
+    untiled_because = _why_not_tiled(dtype, head_size, call)
     if untiled_because is not None:
         kind, reason = "materialised", untiled_because
     elif dtype is torch.float32:  # one family serves every GPU, so it meets either pin
@@ -97,9 +103,9 @@ def _attention_kind(input: Tensor, call: AttentionCall) -> tuple[str, str]:
         kind, reason = pinned, "use_attention pins it"
     elif not _is_hopper(input.get_device()):
         kind, reason = "portable", "the GPU's compute capability is not 9.0"
-    elif call.head_size > _C.LARGEST_HOPPER_HEAD:
+    elif head_size > _C.LARGEST_HOPPER_HEAD:
         kind = "portable"
-        reason = f"the head size, {call.head_size}, is over {_C.LARGEST_HOPPER_HEAD}"
+        reason = f"the head size, {head_size}, is over {_C.LARGEST_HOPPER_HEAD}"
     else:
         kind, reason = "hopper", "the kernels serve this call"
     if pinned not in ("auto", kind):
@@ -107,15 +113,15 @@ def _attention_kind(input: Tensor, call: AttentionCall) -> tuple[str, str]:
     return kind, reason
 
 
-def _why_not_tiled(dtype: torch.dtype, call: AttentionCall) -> str | None:
+def _why_not_tiled(dtype: torch.dtype, head_size: int, call: AttentionCall) -> str | None:
     if call.need_weights:
         return "need_weights=True asks for the probabilities"
-    if dtype is torch.float32 and call.head_size > _C.LARGEST_FLOAT32_HEAD:
-        return f"the head size, {call.head_size}, is over {_C.LARGEST_FLOAT32_HEAD} in float32"
-    if dtype is torch.float32 and call.head_size == 1:
+    if dtype is torch.float32 and head_size > _C.LARGEST_FLOAT32_HEAD:
+        return f"the head size, {head_size}, is over {_C.LARGEST_FLOAT32_HEAD} in float32"
+    if dtype is torch.float32 and head_size == 1:
         return "a float32 head of one element has no sum to hide a split product's rounding in"
-    if call.head_size > _C.LARGEST_TILED_HEAD:
-        return f"the head size, {call.head_size}, is over {_C.LARGEST_TILED_HEAD}"
+    if head_size > _C.LARGEST_TILED_HEAD:
+        return f"the head size, {head_size}, is over {_C.LARGEST_TILED_HEAD}"
     for mask in call.masks:
         if mask is not None and mask.requires_grad and torch.is_grad_enabled():
             return "a mask needs a gradient"
@@ -131,8 +137,11 @@ def _obstacle(
     if torch.compiler.is_compiling():
         if is_exporting_onnx():
             return "the call is being exported to ONNX", False
-    elif torch.jit.is_tracing() or is_making_fx_graph():
-        return "the call is being traced", False
+        has_mode = True  # perhaps
+    else:
+        has_mode = count_dispatch_modes() > 0 or has_function_modes()
+        if is_jit_tracing() or (has_mode and is_making_fx_graph()):
+            return "the call is being traced", False
     if not input.is_cuda:
         return f"the input is on {input.device.type}, not on a CUDA GPU", False
     if _only_math_attention():
@@ -146,7 +155,7 @@ def _obstacle(
     reason = (
         unusual_tensor((input, *others))
         or intercepted
-        or interception.any_mode()
+        or (interception.any_mode() if has_mode else None)
         or _missing_kernels(input.get_device())
     )
     return None if reason is None else (reason, True)

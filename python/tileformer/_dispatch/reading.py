@@ -32,12 +32,12 @@ _MOST_READINGS = 1024
 class Reading(NamedTuple):
     description: Description
     text: str
-    heads: int
+    heads: int  # none, without attention
     drops: bool
 
 
-# By fingerprint: the result, and what picks its tensors from the fingerprint's.
-_readings: dict[int | None, tuple[Reading | str, Callable[[Any], Sequence[Tensor]]]] = {}
+# By fingerprint and reader: the result, and what picks its tensors from the fingerprint's.
+_readings: dict[object, tuple[Reading | str, Callable[[Any], Sequence[Tensor]]]] = {}
 
 
 def read(layer: nn.Module, reader: Reader) -> tuple[Reading | str, Sequence[Tensor]]:
@@ -45,11 +45,11 @@ def read(layer: nn.Module, reader: Reader) -> tuple[Reading | str, Sequence[Tens
     if torch.compiler.is_compiling() or not extension.RECORD:  # a graph guards what is read
         return _read_afresh(layer, reader)
     fingerprint, found = _C.fingerprint(layer)
-    if known := _readings.get(fingerprint):
+    if known := _readings.get((fingerprint, reader)):
         return known[0], known[1](found)
     reading, tensors = _read_afresh(layer, reader)
     if fingerprint is not None:
-        _remember(fingerprint, reading, _C.tensor_names(layer))
+        _remember((fingerprint, reader), reading, _C.tensor_names(layer))
     return reading, tensors
 
 
@@ -59,18 +59,18 @@ def _read_afresh(layer: nn.Module, reader: Reader) -> tuple[Reading | str, Seque
         return description, ()
     tensors = [at_path(layer, name) for name in tensor_names(description)]
     branches = [block.branch for block in description.blocks]
-    heads = max(branch.heads if isinstance(branch, Attention) else 1 for branch in branches)
+    heads = max(branch.heads if isinstance(branch, Attention) else 0 for branch in branches)
     reading = Reading(description, to_text(description), heads, has_dropout(description))
     return unusual_tensor(tensors) or reading, tensors
 
 
-def _remember(fingerprint: int, reading: Reading | str, names: list[str]) -> None:
+def _remember(key: object, reading: Reading | str, names: list[str]) -> None:
     if len(_readings) >= _MOST_READINGS:  # as under a schedule of dropout rates
         _readings.clear()
     if isinstance(reading, str):
-        _readings[fingerprint] = reading, lambda _: ()
+        _readings[key] = reading, lambda _: ()
     elif set(wanted := tensor_names(reading.description)) <= set(names):  # no buffer is among them
-        _readings[fingerprint] = reading, operator.itemgetter(*map(names.index, wanted))
+        _readings[key] = reading, operator.itemgetter(*map(names.index, wanted))
 
 
 def at_path(layer: nn.Module, path: str) -> Any:

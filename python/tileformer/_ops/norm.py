@@ -42,12 +42,10 @@ def layer_norm(
         raise RuntimeError(
             f"input has shape {tuple(input.shape)}, but must end in normalized_shape, {shape}"
         )
-    for name, vector in (("weight", weight), ("bias", bias)):
-        if vector is not None and vector.shape != shape:
-            raise RuntimeError(f"{name} has shape {tuple(vector.shape)}, but must have {shape}")
-    if autocast_dtype() is not None:
+    widens = autocast_dtype() is not None
+    if widens and input.dtype is not torch.float32:
         input = input.float()
-        weight, bias = (None if vector is None else vector.float() for vector in (weight, bias))
+    weight, bias = _checked(weight, "weight", shape, widens), _checked(bias, "bias", shape, widens)
     if len(shape) > 1:
         rows = input.flatten(-len(shape))
         weight, bias = (None if vector is None else vector.flatten() for vector in (weight, bias))
@@ -55,3 +53,11 @@ def layer_norm(
     if through_operators():
         return operators.layer_norm_forward(input, weight, bias, eps)[0]
     return _C.layer_norm(input, weight, bias, eps)
+
+
+def _checked(vector: Tensor | None, name: str, shape: Sequence[int], widens: bool) -> Tensor | None:
+    if vector is None:
+        return None
+    if vector.shape != shape:
+        raise RuntimeError(f"{name} has shape {tuple(vector.shape)}, but must have {shape}")
+    return vector.float() if widens and vector.dtype is not torch.float32 else vector

@@ -76,10 +76,10 @@ class Layer(nn.Module):
             plan = plan_packing(self, fused, x, mask)
             if self._can_follow(plan):
                 return run_packed(fused, x, plan)
-        assert masks is not None
-        hidden = hidden_positions(masks.hiding()[0][:, 0, 0])  # type: ignore[index]
-        if self._keeps_first_position:
-            hidden = hidden & ~hidden[:, :1]
+        assert masks is not None and masks.padding is not None
+        rows = masks.padding[:, 0, 0]
+        real = rows if rows.dtype is torch.bool else ~hidden_positions(rows)
+        hidden = real[:, :1] > real if self._keeps_first_position else ~real
         return run_zeroed(run, x, hidden, True, _NAMES)
 
     def _can_follow(self, plan: _C.PackingPlan) -> bool:
@@ -108,11 +108,26 @@ class Layer(nn.Module):
         for name, value in arguments.items():
             if value is not None and name in self.family.unserved:
                 return f"{name} is given"
+        return self._probe((former or "sdpa") if implementation == NAME else implementation)
+
+    def _probe(self, attention: str) -> str | None:
         activation = at_path(self, self.family.activation)
         kind = type(activation) if isinstance(activation, nn.Module) else activation
-        return _probe(
-            type(self), kind, (former or "sdpa") if implementation == NAME else implementation
-        )
+        return _disagreement(type(self), kind, attention)
+
+
+class ChunkedLayer(Layer):
+    """One whose feed-forward block is a method, and so stays fused beside a composed attention."""
+
+    def feed_forward_chunk(self, attention_output: Tensor) -> Tensor:
+        x = attention_output
+        if x.is_cuda and x.dim() == 3 and not is_replaced("sdpa", ""):
+            # A path is recorded for a module, and the layer has its own.
+            owner, reader = at_path(self, "output"), self.family.describe_feed_forward
+            fused = fuse([self], reader, x, lambda _: Masks(), lambda _: self._probe("sdpa"), owner)
+            if fused:
+                return fused.run(x)
+        return super().feed_forward_chunk(x)  # type: ignore[misc]
 
 
 class Encoder(nn.Module):
@@ -163,7 +178,7 @@ class Encoder(nn.Module):
 
 
 @untraced
-def _probe(cls: type[Layer], activation: Any, attention: str) -> str | None:
+def _disagreement(cls: type[Layer], activation: Any, attention: str) -> str | None:
     return disagreement(cls.family, activation, attention)
 
 

@@ -60,22 +60,34 @@ class Family:
         self.unserved = tuple(sorted({*named, *_CACHES, *UNSERVED} - _SERVED))
 
     def describe(self, layer: nn.Module) -> Description | str:
-        reason = self._why_called(layer)
+        return self._of_blocks(layer, self._attention_block(layer), self._feed_forward_block(layer))
+
+    def describe_feed_forward(self, layer: nn.Module) -> Description | str:
+        """That block alone, which can be fused though attention is not."""
+        return self._of_blocks(layer, self._feed_forward_block(layer))
+
+    def _of_blocks(self, layer: nn.Module, *blocks: Block | str) -> Description | str:
+        if "feed_forward_chunk" in layer.__dict__:
+            return "feed_forward_chunk is overridden"
+        for name, method in self._methods.items():
+            if getattr(self.layer, name) is not method:
+                return f"{name} is patched"
+        for block in blocks:
+            if isinstance(block, str):
+                return block
+        plain = tuple(block for block in blocks if not isinstance(block, str))
+        return Description(plain, self.norm_first, True, bool(getattr(layer, "save_memory", False)))
+
+    def _attention_block(self, layer: nn.Module) -> Block | str:
+        reason = self._why_called(layer, *self.linears[:4], self.norms[0], *self.dropouts[:2])
         if reason is not None:
             return reason
-        function = at_path(layer, self.activation)
-        is_theirs = difference(function, _ACTIVATION_MODULES) is None
-        activation = _ACTIVATIONS[type(function)] if is_theirs else recognise(function)
-        if activation is None:
-            return "the activation is hooked or not recognised"
-
-        *qkv, output, up, down = (f"{path}." for path in self.linears)
+        *qkv, output = (f"{path}." for path in self.linears[:4])
         module, first = at_path(layer, self.attention), projection(layer, *qkv)
         width = at_path(layer, self.norms[0]).normalized_shape[-1]
         head_size = getattr(module, "attention_head_size", None) or module.head_dim
-        if width % head_size or any(
-            at_path(layer, w).shape != (width, width) for w in first.weights
-        ):
+        shapes = [at_path(layer, name).shape for name in first.weights]
+        if width % head_size or any(shape != (width, width) for shape in shapes):
             return "the heads do not add up to the width"
         if len(first.biases) not in (0, len(qkv)):
             return "only some of query, key and value have a bias"
@@ -83,33 +95,31 @@ class Family:
             return "the scores have a scale of their own"
         if module.is_causal:
             return "the attention is causal"
-
-        inner, *joins = (at_path(layer, path) if path else None for path in self.dropouts)
+        inner, join = (at_path(layer, path) if path else None for path in self.dropouts[:2])
         # Attention does not call its dropout, and so follows its own `.training`.
-        inner_rate = as_constant(module.attention_dropout if inner is None else inner.p)
-        attention = Attention(
-            first,
-            width // head_size,
-            inner_rate if module.training else 0.0,
-            projection(layer, output),
-        )
-        feed_forward = FeedForward(projection(layer, up), activation, 0.0, projection(layer, down))
-        blocks = (
-            Block(norm(layer, self.norms[0]), attention, rate(joins[0])),
-            Block(norm(layer, self.norms[1]), feed_forward, rate(joins[1])),
-        )
-        return Description(
-            blocks, self.norm_first, True, bool(getattr(layer, "save_memory", False))
-        )
+        inner_rate = module.attention_dropout if inner is None else inner.p
+        inner_rate = as_constant(inner_rate) if module.training else 0.0
+        branch = Attention(first, width // head_size, inner_rate, projection(layer, output))
+        return Block(norm(layer, self.norms[0]), branch, rate(join))
 
-    def _why_called(self, layer: nn.Module) -> str | None:
-        if "feed_forward_chunk" in layer.__dict__:
-            return "feed_forward_chunk is overridden"
-        for name, method in self._methods.items():
-            if getattr(self.layer, name) is not method:
-                return f"{name} is patched"
+    def _feed_forward_block(self, layer: nn.Module) -> Block | str:
+        reason = self._why_called(layer, *self.linears[4:], self.norms[1], self.dropouts[2])
+        if reason is not None:
+            return reason
+        function = at_path(layer, self.activation)
+        is_theirs = difference(function, _ACTIVATION_MODULES) is None
+        activation = _ACTIVATIONS[type(function)] if is_theirs else recognise(function)
+        if activation is None:
+            return "the activation is hooked or not recognised"
+        up, down = (projection(layer, f"{path}.") for path in self.linears[4:])
+        branch = FeedForward(up, activation, 0.0, down)
+        return Block(norm(layer, self.norms[1]), branch, rate(at_path(layer, self.dropouts[2])))
+
+    def _why_called(self, layer: nn.Module, *leaves: str | None) -> str | None:
+        """Of those children, and of the containers that hold them."""
         for path, plain_classes in self._children.items():
-            change = difference(at_path(layer, path), plain_classes, RECORDER)
-            if change is not None:
-                return f"{path} {change}"
+            if any(f"{leaf}.".startswith(f"{path}.") for leaf in leaves):
+                change = difference(at_path(layer, path), plain_classes, RECORDER)
+                if change is not None:
+                    return f"{path} {change}"
         return None

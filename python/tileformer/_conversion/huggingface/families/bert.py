@@ -5,7 +5,7 @@ from transformers import PreTrainedConfig
 from transformers.models.bert import modeling_bert as bert
 
 from ...._dispatch.patches import forwards
-from ..layer import Encoder, Layer
+from ..layer import ChunkedLayer, Encoder
 from ..reader import Family
 
 
@@ -34,7 +34,7 @@ def like_bert(
     )
 
 
-class BertLayer(Layer, bert.BertLayer):
+class BertLayer(ChunkedLayer, bert.BertLayer):
     family = like_bert(
         bert.BertLayer,
         bert.BertConfig,

@@ -3,11 +3,11 @@
 from transformers.models.roberta import modeling_roberta as roberta
 
 from ...._dispatch.patches import forwards
-from ..layer import Encoder, Layer
+from ..layer import ChunkedLayer, Encoder
 from .bert import like_bert
 
 
-class RobertaLayer(Layer, roberta.RobertaLayer):
+class RobertaLayer(ChunkedLayer, roberta.RobertaLayer):
     family = like_bert(
         roberta.RobertaLayer,
         roberta.RobertaConfig,
