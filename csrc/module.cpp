@@ -4,6 +4,7 @@
 #include "bindings/fingerprint.h"
 #include "bindings/layer.h"
 #include "bindings/names.h"
+#include "bindings/ordinary.h"
 #include "kernels/attention/hopper/hopper.h"
 #include "kernels/attention/portable/float32/float32.h"
 #include "ops/activation.h"
@@ -92,5 +93,6 @@ PYBIND11_MODULE(_C, module) {
   tileformer::bind_ops(module);
   tileformer::bind_layer(module);
   module.def("fingerprint", tileformer::fingerprint);
+  module.def("is_ordinary", tileformer::is_ordinary);
   module.def("tensor_names", tileformer::tensor_names);
 }

@@ -145,6 +145,22 @@ def test_the_feed_forward_block_stays_fused_beside_a_composed_attention(family):
     assert paths["encoder.layer.1.output"] == "composed"
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["Bert", "DistilBert"])
+@pytest.mark.parametrize("hooked", [1, 2])
+def test_composed_layers_share_the_zeroing_of_padding(family, hooked):
+    stock, ours = twins(family, "cuda", skip_padding=True)
+    inputs = inputs_for(family, "cuda")
+    layers = [module for module in ours.modules() if hasattr(module, "family")]
+    for layer in layers[-hooked:]:
+        layer.get_submodule(layer.family.linears[0]).register_forward_hook(lambda *_: None)
+    check(stock, ours, inputs)
+    with kernels_of() as names:
+        output = ours(**inputs).last_hidden_state
+    assert torch.equal(output.any(-1), inputs["attention_mask"].bool())
+    assert sum("masked_fill" in name for name in names) == 2
+
+
 def test_hooks_on_children_fire(device):
     stock, ours = twins("Bert", device)
     for model in (stock, ours):

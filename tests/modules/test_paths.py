@@ -5,10 +5,12 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tileformer
 from support.layers import our_layer, stock_layer
+from tileformer import _C
 from tileformer._dispatch import paths
 from tileformer._dispatch.paths import AttentionCall
 from tileformer._modules.reader import describe
@@ -155,6 +157,31 @@ def test_which_gpus_a_build_serves(target, served):
     assert {
         gpu for gpu in (75, 80, 86, 89, 90, 100, 120) if extension.runs_on(target, gpu)
     } == served
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore")
+def test_the_quick_answer_is_given_only_where_there_is_no_obstacle():
+    x, answers = torch.ones(3, device="cuda"), []
+
+    def ask(x):
+        answers.append((_C.is_ordinary(x, (None,)), paths._obstacle(x, (None,), None) is None))
+        return x
+
+    for tensor in (x, nn.Parameter(x.half()), x.double(), x.cpu(), x.to_sparse()):
+        ask(tensor)
+    torch.vmap(ask)(x)
+    torch.jit.trace(ask, x, check_trace=False)
+    make_fx(ask)(x)
+    for context in (
+        sdpa_kernel(SDPBackend.MATH),
+        torch.autograd.forward_ad.dual_level(),
+        torch.overrides.BaseTorchFunctionMode(),
+        torch.autocast("cuda", torch.float64),
+    ):
+        with context:
+            ask(x)
+    assert answers == [(True, True)] * 2 + [(False, False)] * 10
 
 
 @pytest.mark.gpu

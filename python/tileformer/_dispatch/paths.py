@@ -1,6 +1,6 @@
 """The choice between the kernels and stock PyTorch, and between the kinds of attention."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,9 +9,6 @@ from torch import Tensor, nn
 from .. import _C
 from .._runtime import extension
 from .._runtime.internals import (
-    count_dispatch_modes,
-    has_function_modes,
-    is_jit_tracing,
     is_making_fx_graph,
     is_transformed,
 )
@@ -41,7 +38,7 @@ class AttentionCall(NamedTuple):
 
 def choose(
     input: Tensor,
-    others: Iterable[Tensor | None] = (),
+    others: Sequence[Tensor | None] = (),
     *,
     module: nn.Module | None = None,
     attention: AttentionCall | None = None,
@@ -54,7 +51,14 @@ def choose(
     `others` are the call's remaining tensors. `unfused_because` is what keeps a layer from fusing,
     and `stock_because` what intercepts a function that the kernels would stand in for.
     """
-    obstacle = _obstacle(input, others, stock_because)
+    # Asking one thing after another would cost the host more than a small kernel's launch.
+    is_ordinary = (
+        not (stock_because or settings.stock_only or torch.compiler.is_compiling())
+        and input.is_cuda
+        and extension.missing_kernels(input.get_device()) is None
+        and _C.is_ordinary(input, others)
+    )
+    obstacle = None if is_ordinary else _obstacle(input, others, stock_because)
     if obstacle is not None:
         reason, unasked = obstacle
         _depart(f"using stock PyTorch, because {reason}", unasked=unasked)
@@ -137,11 +141,8 @@ def _obstacle(
     if torch.compiler.is_compiling():
         if is_exporting_onnx():
             return "the call is being exported to ONNX", False
-        has_mode = True  # perhaps
-    else:
-        has_mode = count_dispatch_modes() > 0 or has_function_modes()
-        if is_jit_tracing() or (has_mode and is_making_fx_graph()):
-            return "the call is being traced", False
+    elif torch.jit.is_tracing() or is_making_fx_graph():
+        return "the call is being traced", False
     if not input.is_cuda:
         return f"the input is on {input.device.type}, not on a CUDA GPU", False
     if _only_math_attention():
@@ -155,7 +156,7 @@ def _obstacle(
     reason = (
         unusual_tensor((input, *others))
         or intercepted
-        or (interception.any_mode() if has_mode else None)
+        or interception.any_mode()
         or _missing_kernels(input.get_device())
     )
     return None if reason is None else (reason, True)

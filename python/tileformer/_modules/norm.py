@@ -11,6 +11,8 @@ from .._ops.norm import layer_norm
 from .._runtime.internals import member
 from .._runtime.tracing import record_call, scripted_as
 
+_WATCHED = NORM_FORWARD + NORM
+
 
 class LayerNorm(nn.LayerNorm):
     """`torch.nn.LayerNorm`, with the same arguments and `state_dict`."""
@@ -22,16 +24,16 @@ class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, Proxy):
             return record_call(self, LayerNorm, input)
-        if is_left_to_stock(self, LayerNorm, NORM_FORWARD, input):
+        intercepted = replaced(_WATCHED)
+        may_leave = intercepted or not isinstance(self, LayerNorm)
+        if may_leave and is_left_to_stock(self, LayerNorm, NORM_FORWARD, input):
             return nn.LayerNorm.forward(self, input)
-        is_nested_tokens = input.is_nested and input.dim() == 3 and input.is_contiguous()
-        if is_nested_tokens and len(self.normalized_shape) == 1:
+        shape, nested = self.normalized_shape, None
+        if input.is_nested and input.dim() == 3 and input.is_contiguous() and len(shape) == 1:
             nested = NestedTokens(self, input)
-            return nested.nest(self._normalise(nested.tokens))
-        return self._normalise(input)
-
-    def _normalise(self, input: Tensor) -> Tensor:
+            input = nested.tokens
         weight, bias = member(self, "weight"), member(self, "bias")
-        choice = choose(input, (weight, bias), module=self, stock_because=replaced(NORM))
+        choice = choose(input, (weight, bias), module=self, stock_because=intercepted)
         normalise = F.layer_norm if choice.path == "stock" else layer_norm
-        return normalise(input, self.normalized_shape, weight, bias, self.eps)
+        output = normalise(input, shape, weight, bias, self.eps)
+        return output if nested is None else nested.nest(output)

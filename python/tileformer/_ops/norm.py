@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._runtime.tensors import autocast_dtype
 from .._runtime.tracing import through_operators
 from .operators import kernels as operators
 from .support import kernels_for, save, wanted_dtypes
@@ -42,22 +41,22 @@ def layer_norm(
         raise RuntimeError(
             f"input has shape {tuple(input.shape)}, but must end in normalized_shape, {shape}"
         )
-    widens = autocast_dtype() is not None
-    if widens and input.dtype is not torch.float32:
+    if input.dtype is not torch.float32 and torch.is_autocast_enabled("cuda"):
         input = input.float()
-    weight, bias = _checked(weight, "weight", shape, widens), _checked(bias, "bias", shape, widens)
+    vectors = [weight, bias]
+    for place, vector in enumerate(vectors):
+        if vector is None:
+            continue
+        if vector.shape != shape:
+            name = ("weight", "bias")[place]
+            raise RuntimeError(f"{name} has shape {tuple(vector.shape)}, but must have {shape}")
+        if vector.dtype is not torch.float32 and torch.is_autocast_enabled("cuda"):
+            vectors[place] = vector.float()
+    weight, bias = vectors
     if len(shape) > 1:
         rows = input.flatten(-len(shape))
-        weight, bias = (None if vector is None else vector.flatten() for vector in (weight, bias))
+        weight, bias = (None if vector is None else vector.flatten() for vector in vectors)
         return layer_norm(rows, rows.shape[-1:], weight, bias, eps).view(input.shape)
     if through_operators():
         return operators.layer_norm_forward(input, weight, bias, eps)[0]
     return _C.layer_norm(input, weight, bias, eps)
-
-
-def _checked(vector: Tensor | None, name: str, shape: Sequence[int], widens: bool) -> Tensor | None:
-    if vector is None:
-        return None
-    if vector.shape != shape:
-        raise RuntimeError(f"{name} has shape {tuple(vector.shape)}, but must have {shape}")
-    return vector.float() if widens and vector.dtype is not torch.float32 else vector

@@ -30,7 +30,6 @@ function_modes = torch.overrides._get_current_function_mode_stack
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 has_functorch_transform = torch._C._are_functorch_transforms_active
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
-is_jit_tracing = torch._C._is_tracing
 never_compiled = torch._disable_dynamo
 safe_softmax = torch.ops.aten._safe_softmax  # which gives zeros for a row that is wholly masked
 softmax_backward = torch._softmax_backward_data
@@ -84,11 +83,10 @@ def has_hook(module: nn.Module, idle_name: str | None = None) -> bool:
 
 def member(module: Any, name: str) -> Any:
     """A parameter, a child or any other attribute, several times as fast as `getattr` finds it."""
-    state = module.__dict__
-    for members in (state["_parameters"], state["_modules"]):
-        if name in members:
-            return members[name]
-    return getattr(module, name, None)
+    parameters = module._parameters
+    if name in parameters:
+        return parameters[name]
+    return module._modules[name] if name in module._modules else getattr(module, name, None)
 
 
 def is_compiler_imported() -> bool:

@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 
 from ... import _C
 from ..._blocks.call import Layers
-from ..._dispatch.children import PlainClasses, difference
+from ..._dispatch.children import PlainClasses, difference, watched_everywhere
 from ..._dispatch.fused import fuse
 from ..._dispatch.masks import MaskNames
 from ..._dispatch.padding import can_pack, plan_packing, run_packed, run_zeroed
@@ -30,6 +30,7 @@ from .reader import RECORDER, Family
 
 PLAIN_ATTENTION = (NAME, "sdpa", "eager")  # the others may have rules of their own
 _NAMES = MaskNames("attention_mask", "attention_mask")
+_ZEROED = "_padding_is_zeroed"  # by the encoder, which tells its layers so among their arguments
 
 
 class Layer(nn.Module):
@@ -43,7 +44,7 @@ class Layer(nn.Module):
     ) -> Tensor:
         if not isinstance(self, Layer):  # reverted, under a wrapper that still holds this method
             return type(self).forward(self, hidden_states, attention_mask, *args, **kwargs)
-        forward = super().forward
+        forward, is_zeroed = super().forward, kwargs.pop(_ZEROED, False)
         # BERT's further positions are the encoder's states, their mask, and the cache.
         has_cache = len(args) > 2 and args[2] is not None
         arguments = {**kwargs, "cache": args[2]} if has_cache else kwargs
@@ -52,10 +53,16 @@ class Layer(nn.Module):
             attention_mask,
             arguments,
             lambda x: forward(x, attention_mask, *args, **kwargs),
+            is_zeroed,
         )
 
     def _run(
-        self, x: Tensor, mask: Any, arguments: dict[str, Any], stock: Callable[[Tensor], Tensor]
+        self,
+        x: Tensor,
+        mask: Any,
+        arguments: dict[str, Any],
+        stock: Callable[[Tensor], Tensor],
+        is_zeroed: bool,
     ) -> Tensor:
         """`stock` calls the children."""
         masks = _arrange(mask, x)
@@ -65,7 +72,7 @@ class Layer(nn.Module):
             )
         skips = self.skip_padding and masks is not None and masks.padding is not None
         if skips and x.is_cuda and can_leave_graph():
-            return outside_graph(self._run, x, mask, arguments, stock)
+            return outside_graph(self._run, x, mask, arguments, stock, is_zeroed)
         fused = None if masks is None else _fuse([self], x, masks, arguments)
         run = fused.run if fused else stock
         if not skips:
@@ -76,7 +83,11 @@ class Layer(nn.Module):
             plan = plan_packing(self, fused, x, mask)
             if self._can_follow(plan):
                 return run_packed(fused, x, plan)
-        assert masks is not None and masks.padding is not None
+        assert masks is not None
+        return run(x) if is_zeroed else self._run_zeroed(run, x, masks)
+
+    def _run_zeroed(self, run: Callable[[Tensor], Tensor], x: Tensor, masks: Masks) -> Tensor:
+        assert masks.padding is not None
         rows = masks.padding[:, 0, 0]
         real = rows if rows.dtype is torch.bool else ~hidden_positions(rows)
         hidden = real[:, :1] > real if self._keeps_first_position else ~real
@@ -140,14 +151,15 @@ class Encoder(nn.Module):
     ) -> Any:
         if not isinstance(self, Encoder):  # reverted, as above
             return type(self).forward(self, hidden_states, attention_mask, *args, **kwargs)
-        if not args and all(cls.forward is own for cls, own in self._stock.items()):
+        is_usual = not args and kwargs.get("past_key_values") is None
+        if is_usual and all(cls.forward is own for cls, own in self._stock.items()):
             output = self._run_together(hidden_states, attention_mask, kwargs)
             if output is not None:
                 return self._output(last_hidden_state=output)
         return super().forward(hidden_states, attention_mask, *args, **kwargs)
 
     def _run_together(self, x: Tensor, mask: Any, arguments: dict[str, Any]) -> Tensor | None:
-        """The last layer's output, if the layers can be one call."""
+        """The last layer's output, if they can be one call or share the zeroing of padding."""
         layers, masks = list(at_path(self, "layer")), _arrange(mask, x)
         if not (layers and x.is_cuda) or masks is None:
             return None
@@ -165,12 +177,15 @@ class Encoder(nn.Module):
             return outside_graph(self._run_together, x, mask, arguments)
         if through_operators() or (skips and not can_pack()):
             return None
+        attention = at_path(layers[0], layers[0].family.attention)
+        if is_requested("output_hidden_states", getattr(attention, "config", None), arguments):
+            return None
         fused = _fuse(layers, x, masks, arguments)
         if fused is None:
-            return None
-        config = at_path(layers[0], layers[0].family.attention).config
-        if is_requested("output_hidden_states", config, arguments):
-            return None
+            if not skips or watched_everywhere():
+                return None
+            forward, arguments = super().forward, {**arguments, _ZEROED: True}
+            return layers[0]._run_zeroed(lambda x: forward(x, mask, **arguments)[0], x, masks)
         if not skips:
             return fused.run(x)
         plan = plan_packing(layers[0], fused, x, mask)
