@@ -174,7 +174,8 @@ def reasons(monkeypatch):
     found = []
 
     def watched(x, others=(), *, unfused_because=None, **arguments):
-        found.append(unfused_because)
+        if hasattr(arguments["module"], "family"):  # and not its feed-forward block
+            found.append(unfused_because)
         return paths.choose(x, others, unfused_because=unfused_because, **arguments)
 
     monkeypatch.setattr(fused, "choose", watched)
