@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tileformer
-from tileformer import KVCache
-from tileformer import functional
+from tileformer import KVCache, functional
 
 from .agreement import distance, require_agreement, tolerance
 from .timing import graphed, race

@@ -2,6 +2,8 @@
 
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <algorithm>
+#include <array>
 #include <bit>
 
 #include "common/hash.h"
@@ -9,9 +11,26 @@
 namespace tileformer {
 namespace {
 
-// transformers numbers its layers, which are otherwise alike.
-bool is_position(PyObject* name) {
-  return PyUnicode_Check(name) && PyUnicode_CompareWithASCIIString(name, "layer_idx") == 0;
+// Attributes that no reader looks at: most of a module's own, and transformers' numbering of layers
+// that are otherwise alike. Telling them by the name's address spares a cache miss on each value.
+bool is_unread(PyObject* name) {
+  static const auto kUnread = [] {
+    constexpr std::array kNames{"layer_idx",
+                                "_buffers",
+                                "_non_persistent_buffers_set",
+                                "_is_full_backward_hook",
+                                "_forward_hooks_with_kwargs",
+                                "_forward_hooks_always_called",
+                                "_forward_pre_hooks_with_kwargs",
+                                "_state_dict_hooks",
+                                "_state_dict_pre_hooks",
+                                "_load_state_dict_pre_hooks",
+                                "_load_state_dict_post_hooks"};
+    std::array<PyObject*, kNames.size()> interned{};
+    std::ranges::transform(kNames, interned.begin(), PyUnicode_InternFromString);
+    return interned;
+  }();
+  return std::ranges::find(kUnread, name) != kUnread.end();
 }
 
 class Walk {
@@ -51,7 +70,7 @@ class Walk {
   void add_entries(PyObject* dict, void (Walk::*add_entry)(PyObject*, PyObject*)) {
     PyObject *name = nullptr, *value = nullptr;
     for (Py_ssize_t place = 0; PyDict_Next(dict, &place, &name, &value) != 0;) {
-      if (PyDict_Check(value) && PyDict_GET_SIZE(value) == 0) continue;  // as most are
+      if (is_unread(name) || (PyDict_Check(value) && PyDict_GET_SIZE(value) == 0)) continue;
       add(PyObject_Hash(name));
       (this->*add_entry)(name, value);
     }
@@ -59,7 +78,6 @@ class Walk {
   }
 
   void add_attribute(PyObject* name, PyObject* value) {
-    if (PyLong_CheckExact(value) && is_position(name)) return;
     if (!PyDict_Check(value) || !PyUnicode_Check(name)) return add_member(name, value);
     const std::string_view text = PyUnicode_AsUTF8(name);
     if (text == "_modules") return add_entries(value, &Walk::add_child);

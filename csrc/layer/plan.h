@@ -6,6 +6,7 @@
 
 #include <bitset>
 #include <functional>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -155,7 +156,8 @@ struct Plan {
   // Every allocation is made before the first step, and the temporaries share one. Only such a plan
   // can be replayed.
   bool pooled = false;
-  uint64_t serial = 0;  // that no other plan has had
+  // A number that no other plan has had. The plan's graphs go when this does.
+  std::shared_ptr<const uint64_t> serial;
 };
 
 }  // namespace tileformer::layer

@@ -78,7 +78,7 @@ Plan Planner::finish(bool is_training) && {
   const tuning::Architecture& limits = gpu_.tuning();
   place_temporaries(plan_,
                     is_training ? limits.host_bound_training_bytes : limits.host_bound_bytes);
-  plan_.serial = ++serial;
+  if (plan_.pooled) plan_.serial = std::make_shared<const uint64_t>(++serial);
   return std::move(plan_);
 }
 

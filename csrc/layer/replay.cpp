@@ -15,6 +15,7 @@
 namespace tileformer::layer {
 namespace {
 
+using Serial = std::shared_ptr<const uint64_t>;
 using Graph = std::shared_ptr<CUgraphExec_st>;
 
 std::atomic<CaptureGuard>& capture_guard() {
@@ -73,12 +74,12 @@ class Graphs {
     bool is_worth_capturing = false;
   };
 
-  Verdict find(uint64_t hash, uint64_t plan, std::span<char* const> addresses) {
+  Verdict find(uint64_t hash, const Serial& plan, std::span<char* const> addresses) {
     const std::lock_guard lock(mutex_);
     ++clock_;
     if (const auto known = graphs_.find(hash); known != graphs_.end()) {
       Entry& entry = known->second;
-      if (entry.plan != plan || !std::ranges::equal(entry.addresses, addresses)) return {};
+      if (entry.plan.lock() != plan || !std::ranges::equal(entry.addresses, addresses)) return {};
       entry.last_use = clock_;
       return {entry.graph};
     }
@@ -89,7 +90,7 @@ class Graphs {
     return {nullptr, make_room()};
   }
 
-  void add(uint64_t hash, uint64_t plan, std::span<char* const> addresses, Graph graph) {
+  void add(uint64_t hash, const Serial& plan, std::span<char* const> addresses, Graph graph) {
     const std::lock_guard lock(mutex_);
     graphs_.try_emplace(
         hash, Entry{plan, {addresses.begin(), addresses.end()}, std::move(graph), clock_});
@@ -102,7 +103,7 @@ class Graphs {
   };
 
   struct Entry {
-    uint64_t plan;
+    std::weak_ptr<const uint64_t> plan;
     std::vector<char*> addresses;
     Graph graph;  // null if the capture failed, so that it is not tried again
     uint64_t last_use;
@@ -110,12 +111,10 @@ class Graphs {
 
   // A cycle of more graphs than fit would capture each and replay none. So only idle ones go.
   bool make_room() {
-    if (graphs_.size() < tuning::kCachedGraphs) return true;
-    const auto oldest = std::ranges::min_element(
-        graphs_, {}, [](const auto& known) { return known.second.last_use; });
-    if (clock_ - oldest->second.last_use < tuning::kIdleRuns) return false;
-    graphs_.erase(oldest);
-    return true;
+    std::erase_if(graphs_, [&](const auto& known) {
+      return known.second.plan.expired() || clock_ - known.second.last_use > tuning::kIdleRuns;
+    });
+    return graphs_.size() < tuning::kCachedGraphs;
   }
 
   std::mutex mutex_;
@@ -138,10 +137,10 @@ bool is_capturing(cudaStream_t stream) {
 
 }  // namespace
 
-bool replay(uint64_t plan, std::span<char* const> addresses,
+bool replay(const std::shared_ptr<const uint64_t>& plan, std::span<char* const> addresses,
             const std::function<void(cudaStream_t)>& launch, cudaStream_t stream) {
   if (is_capturing(stream)) return false;  // the caller's own graph takes the launches
-  uint64_t hash = mixed(0, plan);
+  uint64_t hash = mixed(0, *plan);
   for (const char* address : addresses) hash = mixed(hash, reinterpret_cast<uintptr_t>(address));
   auto [graph, is_worth_capturing] = graphs().find(hash, plan, addresses);
   if (is_worth_capturing) {

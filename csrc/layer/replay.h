@@ -6,13 +6,14 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <span>
 
 namespace tileformer::layer {
 
 // `launch` must depend on nothing but `plan` and `addresses`, and must not allocate. Returns false
 // if nothing was put on the stream, which is then left to the caller.
-bool replay(uint64_t plan, std::span<char* const> addresses,
+bool replay(const std::shared_ptr<const uint64_t>& plan, std::span<char* const> addresses,
             const std::function<void(cudaStream_t)>& launch, cudaStream_t stream);
 
 // While any stream is captured, CUDA fails another thread's wait for the whole device. So captures

@@ -16,8 +16,9 @@ constexpr int kPoolingTolerance = 50;
 constexpr size_t kMostSortedSequences = 512;
 
 constexpr size_t kCachedDescriptions = 256;
-constexpr size_t kCachedPlans = 128;    // for each thread and pass
+constexpr size_t kCachedPlans = 128;  // for each thread and pass
+// A graph takes about 140 KiB of the host's memory, and as much of the GPU's.
 constexpr size_t kCachedGraphs = 1024;  // a layer has up to five sets of addresses in each pass
-constexpr uint64_t kIdleRuns = 8 * kCachedGraphs;  // after which a graph may make room for another
+constexpr uint64_t kIdleRuns = 8 * kCachedGraphs;  // after which a graph goes
 
 }  // namespace tileformer::tuning

@@ -63,8 +63,12 @@ class Family:
         return self._of_blocks(layer, self._attention_block(layer), self._feed_forward_block(layer))
 
     def describe_feed_forward(self, layer: nn.Module) -> Description | str:
-        """That block alone, which can be fused though attention is not."""
-        return self._of_blocks(layer, self._feed_forward_block(layer))
+        """That block alone, which can be fused though attention is not.
+
+        Beside an adapter its weights are frozen, and stock then saves no more than this does.
+        """
+        block = self._of_blocks(layer, self._feed_forward_block(layer))
+        return block if isinstance(block, str) else block._replace(save_memory=True)
 
     def _of_blocks(self, layer: nn.Module, *blocks: Block | str) -> Description | str:
         if "feed_forward_chunk" in layer.__dict__:
