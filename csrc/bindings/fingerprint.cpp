@@ -98,7 +98,9 @@ class Walk {
   void add_member(PyObject* name, PyObject* value) {
     if (add_plain(value)) return;
     add_class(value);
-    if (!THPVariable_Check(value)) return add(reinterpret_cast<uintptr_t>(value));
+    // Not `isinstance`, which asks any other object for its `__class__`.
+    if (!PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(THPVariableClass)))
+      return add(reinterpret_cast<uintptr_t>(value));
     const at::Tensor& tensor = THPVariable_Unpack(value);
     found_.append(wants_names_ ? py::str(prefix_) + py::str(name)
                                : py::reinterpret_borrow<py::object>(value));
