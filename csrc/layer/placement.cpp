@@ -105,7 +105,8 @@ class Placement {
       const bool is_there =
           allocation.kind == Kind::kSpent ||
           (allocation.kind == Kind::kResult && allocation.first_step <= place.first_step);
-      if (!is_pool && !(is_there && place.bytes <= allocation.bytes)) continue;
+      const bool may_fit = is_there && place.bytes <= allocation.bytes;
+      if (!is_pool && !may_fit) continue;
       const int64_t offset = lowest_offset(place, index);
       if (is_pool) allocation.bytes = std::max(allocation.bytes, offset + place.bytes);
       if (offset + place.bytes > allocation.bytes) continue;

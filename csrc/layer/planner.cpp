@@ -48,7 +48,8 @@ Buffer Planner::within(int allocation, int64_t offset, const char* name, int64_t
 }
 
 Drop Planner::dropout(int site, double rate, const Buffer& seed) {
-  if (!(rate >= 0 && rate <= 1)) {
+  const bool is_probability = rate >= 0 && rate <= 1;
+  if (!is_probability) {
     throw std::invalid_argument(
         "tileformer: dropout probability has to be between 0 and 1, but got " +
         std::to_string(rate));

@@ -30,10 +30,11 @@ layer::MaskLayout layout_of_mask(const Tensor& mask, const std::array<int64_t, 4
 MaybeMasks masks_to_save(MaybeMasks masks) {
   for (MaybeTensor& mask : masks) {
     if (!mask || mask->scalar_type() != at::kBool) continue;
-    for (int64_t axis = 0; axis < mask->dim(); ++axis) {
-      if (mask->stride(axis) == 0 && mask->size(axis) > 1) mask = mask->narrow(axis, 0, 1);
+    Tensor own = *mask;
+    for (int64_t axis = 0; axis < own.dim(); ++axis) {
+      if (own.stride(axis) == 0 && own.size(axis) > 1) own = own.narrow(axis, 0, 1);
     }
-    mask = mask->clone();
+    mask = own.clone();
   }
   return masks;
 }
