@@ -23,5 +23,8 @@ if torch := u.find_spec("torch"): print(pathlib.Path(torch.origin).parents[1])' 
   pip install --quiet torch 'setuptools>=77' ninja numpy psutil # torch limits setuptools' version
   pip install --quiet --no-deps 'nvidia-cutlass==4.2.*' # only its headers are used
   echo "Compiling the kernels; the first time takes about fifteen minutes on two cores" >&2
-  pip install --quiet --no-build-isolation "$ROOT[$1]"
+  # pip compiles first. Unless PyTorch is held, an extra's torchvision then replaces it.
+  local torch
+  torch=$(python -c 'from importlib.metadata import version; print(version("torch"))')
+  pip install --quiet --no-build-isolation "torch==$torch" "$ROOT[$1]"
 }
