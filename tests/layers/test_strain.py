@@ -1,8 +1,10 @@
 """Giant tensors, giant axes, failures and long runs."""
 
 import gc
+import multiprocessing
 import random
 import resource
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -204,8 +206,8 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
-def test_ten_thousand_steps_with_changing_shapes_gain_no_memory():
-    tileformer._C.fill_allocations(False)  # which would take most of the time
+@tileformer.strict()
+def memory_around_ten_thousand_steps():
     layers = [our_layer("cuda", width=160, dropout=0.1) for _ in range(2)]
     layers[1].skip_padding = layers[1].save_memory = True
     tokens, draw = normal(16, 300, 160, dtype=torch.float32), random.Random(0)
@@ -224,10 +226,13 @@ def test_ten_thousand_steps_with_changing_shapes_gain_no_memory():
 
     gc.collect()
     gc.disable()
-    try:
-        before, after = memory_after(2000), memory_after(10_000)
-    finally:
-        gc.enable()
+    return memory_after(2000), memory_after(10_000)
+
+
+def test_ten_thousand_steps_with_changing_shapes_gain_no_memory():
+    """In a new process: once PyTorch's profiler has run, even a stock layer's steps leak."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        before, after = pool.submit(memory_around_ten_thousand_steps).result()
     assert abs(after[0] - before[0]) < 1 << 20
     assert after[1] - before[1] < 64 << 20
     assert after[2] - before[2] < 16 << 20
