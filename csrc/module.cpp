@@ -5,7 +5,6 @@
 #include "bindings/layer.h"
 #include "bindings/names.h"
 #include "bindings/ordinary.h"
-#include "kernels/attention/hopper/hopper.h"
 #include "kernels/attention/portable/float32/float32.h"
 #include "ops/activation.h"
 #include "ops/decode.h"
@@ -13,7 +12,6 @@
 #include "ops/nodes.h"
 #include "ops/packing.h"
 #include "ops/product.h"
-#include "ops/softmax.h"
 #include "ops/transform.h"
 
 namespace tileformer {
@@ -21,14 +19,19 @@ namespace {
 
 void bind_options(py::module_& module) {
   module.attr("LARGEST_TILED_HEAD") = kLargestTiledHead;
-  module.attr("LARGEST_HOPPER_HEAD") = hopper::kLargestHead;
   module.attr("LARGEST_FLOAT32_HEAD") = portable::float32::kLargestHead;
   py::class_<AttentionOptions>(module, "AttentionOptions")
-      .def(py::init<layer::AttentionKind, double, double, bool, bool>())
+      .def(py::init<layer::AttentionKind, double, double, bool, int64_t, int64_t, bool, double,
+                    int64_t, int64_t>())
       .def_readonly("scale", &AttentionOptions::scale)
       .def_readonly("dropout", &AttentionOptions::dropout)
-      .def_readonly("causal", &AttentionOptions::causal)
-      .def_readonly("true_keeps", &AttentionOptions::true_keeps);
+      .def_readonly("true_keeps", &AttentionOptions::true_keeps)
+      .def_readonly("left", &AttentionOptions::left)
+      .def_readonly("right", &AttentionOptions::right)
+      .def_readonly("aligns_last", &AttentionOptions::aligns_last)
+      .def_readonly("softcap", &AttentionOptions::softcap)
+      .def_readonly("longest_query", &AttentionOptions::longest_query)
+      .def_readonly("longest_key", &AttentionOptions::longest_key);
   py::class_<CacheLayer>(module, "CacheLayer")
       .def(py::init<Tensor, Tensor, Tensor, Tensor, MaybeTensor, int, bool>());
   py::class_<PackingPlan>(module, "PackingPlan")
@@ -55,6 +58,7 @@ void bind_ops(py::module_& module) {
   bind("attention", attention);
   bind("attention_forward", attention_forward);
   bind("attention_backward", attention_backward);
+  bind("attention_weights", attention_weights);
   bind("batched_product", batched_product);
   bind("decode_attention", decode_attention);
   bind("dequantize_kv", dequantize_kv);
@@ -69,6 +73,7 @@ void bind_ops(py::module_& module) {
   bind("pack_tokens", pack_tokens);
   bind("plan_packing", plan_packing);
   bind("quantize_kv", quantize_kv);
+  bind("softmax", tileformer::softmax);
   bind("softmax_forward", softmax_forward);
   bind("softmax_backward", softmax_backward);
   bind("to_heads",

@@ -30,6 +30,25 @@ def attention_cases(kind, sizes, dtype=torch.bfloat16, lengths=(70, 135, 135)):
             differentiate(functional.scaled_dot_product_attention(*heads, is_causal=True))
 
 
+def variant_cases(kind, size, dtype=torch.bfloat16):
+    """Windows, caps, sinks, packed tokens, split keys, shared keys, biases and weights."""
+    starts = torch.tensor([0, 3, 3, 200]).cuda()
+    options = {"window": (70, 5), "softcap": 2.0, "sinks": draw(2, dtype=dtype), "dropout_p": 0.1}
+    with tileformer.use_attention(kind):
+        packed = [draw(200, heads, size, dtype=dtype) for heads in (2, 1, 1)]
+        differentiate(
+            functional.attention(*packed, cu_seqlens_q=starts, cu_seqlens_k=starts, **options)
+        )
+        for queries, keys in ((1, 2100), (520, 70)):
+            shapes = (queries, 2), (keys, 1), (keys, 1)
+            differentiate(functional.attention(*(draw(1, *s, size, dtype=dtype) for s in shapes)))
+        heads = [draw(3, 2, length, size, dtype=dtype) for length in (70, 67, 67)]
+        differentiate(functional.scaled_dot_product_attention(*heads, draw(70, 67, dtype=dtype)))
+        module = tileformer.MultiheadAttention(2 * size, 2, device="cuda", dtype=dtype)
+        with torch.no_grad():
+            module(*[draw(67, 2 * size, dtype=dtype)] * 3)
+
+
 def hopper_schedule_cases():
     """Blocks that take several heads, each of several tiles of keys."""
     heads = [
@@ -37,9 +56,13 @@ def hopper_schedule_cases():
         for n in (9, 300, 300)
     ]
     differentiate(functional.scaled_dot_product_attention(*heads, dropout_p=0.1))
+    long = [draw(1, 1, length, 128) for length in (520, 2100, 2100)]
+    differentiate(functional.scaled_dot_product_attention(*long))
 
 
 def row_cases():
+    for shape in ((9, 3, 1), (2, 9, 35), (1, 5000, 3), (1, 70_001, 1)):
+        differentiate(functional.softmax(draw(*shape), 1))
     for width in (5, 264, 4099):
         differentiate(functional.layer_norm(draw(7, width), (width,), draw(width), draw(width)))
         differentiate(functional.softmax(draw(7, width), -1))
@@ -72,10 +95,13 @@ if __name__ == "__main__":
     with tileformer.strict():
         attention_cases("portable", (8, 24, 64, 72, 128, 200))
         if torch.cuda.get_device_capability() == (9, 0):
-            attention_cases("hopper", (8, 24, 64, 72, 96, 128))
+            attention_cases("hopper", (8, 24, 64, 72, 96, 128, 136, 256))
+            variant_cases("hopper", 64)
             hopper_schedule_cases()
         attention_cases("portable", (7, 16, 24, 64, 100), torch.float32)
         attention_cases("portable", (8, 12, 32, 50), torch.float32, (35, 50, 50))
+        variant_cases("portable", 24)
+        variant_cases("portable", 20, torch.float32)
         attention_cases("materialised", (24,))
         row_cases()
         layer_cases()

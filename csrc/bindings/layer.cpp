@@ -88,18 +88,9 @@ Problem problem_of(std::string_view description, const std::array<int64_t, 3>& s
   if (options.autocast_dtype) problem.autocast = kernel_dtype(*options.autocast_dtype);
   for (size_t i = 0; i < inner_widths.size(); ++i) problem.inner_widths.at(i) = inner_widths[i];
   for (size_t i = 0; i < dtypes.size(); ++i) problem.dtypes.at(i) = kernel_dtype(dtypes[i]);
-  for (int m = 0; m < masks; ++m) problem.masks.at(m) = {MaskKind::kTrueHides, {0, 0, sizes[1], 1}};
+  for (int m = 0; m < masks; ++m)
+    problem.masks.at(m) = {MaskKind::kFloat32, {0, 0, sizes[1], 1}, {1, 1, sizes[1], sizes[1]}};
   return problem;
-}
-
-// In Python's order: the input, the tensors, and the masks as one.
-Wanted wanted_of(const std::vector<bool>& flags, bool spends_saved) {
-  Wanted wanted{.spends_saved = spends_saved};
-  for (size_t i = 0; i < flags.size(); ++i)
-    wanted.gradients[i == 0                 ? size_t{kInput}
-                     : i + 1 < flags.size() ? i - 1
-                                            : size_t{kScoreGradient}] = flags[i];
-  return wanted;
 }
 
 template <size_t kBits>
@@ -123,7 +114,7 @@ void bind_plans(py::module_& module) {
       .def("plan_forward", plan_forward)
       .def("plan_backward",
            [](const Problem& problem, const std::vector<bool>& wanted, bool spends_saved) {
-             return plan_backward(problem, wanted_of(wanted, spends_saved));
+             return plan_backward(problem, Wanted::of(wanted, spends_saved));
            });
   module.def("score_pitch", score_pitch);
 
@@ -188,10 +179,10 @@ void bind_layer(py::module_& module) {
          const std::vector<bool>& wanted) {
         const Gradients gradients = backward(
             grad_output, or_absent(input), input_dtype, saved,
-            {described(description), tensors, masks, {}, seed, options}, wanted_of(wanted, false));
-        std::vector<Tensor> ordered{gradients[kInput]};
-        ordered.insert(ordered.end(), gradients.begin(), gradients.begin() + std::ssize(tensors));
-        ordered.push_back(gradients[kScoreGradient]);
+            {described(description), tensors, masks, {}, seed, options}, Wanted::of(wanted, false));
+        std::vector<Tensor> ordered(wanted.size());
+        for (size_t i = 0; i < ordered.size(); ++i)
+          ordered[i] = gradients.at(tag_of_argument(i, ordered.size()));
         return ordered;
       },
       unlocked);

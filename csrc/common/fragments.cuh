@@ -33,6 +33,16 @@ struct Accumulator {
       for (int j = 0; j < kLaneColumns; ++j) visit(i, j, at[i][j]);
     }
   }
+
+  // The same column by column, so that what belongs to a column need not stay in a register.
+  template <class Visit>
+  TILEFORMER_HOST_DEVICE void by_columns(Visit visit) {
+    TILEFORMER_UNROLL
+    for (int j = 0; j < kLaneColumns; ++j) {
+      TILEFORMER_UNROLL
+      for (int i = 0; i < kLaneRows; ++i) visit(i, j, at[i][j]);
+    }
+  }
 };
 
 // Where the 8-column chunk lies that a lane holds after its quad has traded chunks `first` to

@@ -33,7 +33,7 @@ __device__ __forceinline__ float fast_tanh(float x) {
   return result;
 }
 
-// The precision of these two follows the output type: the special function unit's few lost bits
+// The precision of these follows the output type: the special function unit's few lost bits
 // vanish when the result is rounded to 16 bits, but not in float32.
 template <class Output>
 __device__ __forceinline__ float exp_for(float x) {
@@ -44,6 +44,14 @@ template <class Output>
 __device__ __forceinline__ float sigmoid_for(float x) {
   const float denominator = 1.f + exp_for<Output>(-x);
   return std::is_same_v<Output, float> ? 1.f / denominator : fast_reciprocal(denominator);
+}
+
+// A cap multiplies this by 50 or so before an exponential, which fast_tanh's error would not bear.
+template <class Output>
+__device__ __forceinline__ float tanh_for(float x) {
+  if constexpr (std::is_same_v<Output, float>) return tanhf(x);
+  const float quotient = fmaf(-2.f, fast_reciprocal(fast_exp2(x * (2 * kLog2E)) + 1.f), 1.f);
+  return fabsf(x) < 0x1p-4f ? fmaf(x * x, x * (-1.f / 3), x) : quotient;
 }
 
 }  // namespace tileformer

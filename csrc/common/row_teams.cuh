@@ -29,6 +29,17 @@ struct ThreadPacks : PackPlace<kRows> {
     return kWhole ? this->columns > 0 : i < this->columns;
   }
 
+  // Calls `body(packs)`, with that promise if `are_whole`. A branch in each load would make it wait
+  // for the last.
+  template <class Body>
+  __device__ __forceinline__ void with_promise(bool are_whole, Body body) const {
+    if (!kWhole && !are_whole) return body(*this);
+    body(ThreadPacks<kRows, true>(*this));
+  }
+
+  __device__ __forceinline__ explicit ThreadPacks(const PackPlace<kRows>& place)
+      : PackPlace<kRows>(place) {}
+
   // A null matrix reads as zeros.
   template <class T>
   __device__ __forceinline__ void load(Pack<T> (&packs)[kRows], const void* matrix,
@@ -148,11 +159,11 @@ class TeamReducer {
 };
 
 // Adds up the teams' sums for this thread's columns, and stores them in `target`, one row of
-// partial sums; or adds them to it. The whole block must call it together.
+// partial sums. The whole block must call it together.
 template <int kRows, bool kWhole>
 __device__ __forceinline__ void store_column_sums(float (&sums)[kPackSize],
                                                   const ThreadPacks<kRows, kWhole>& packs,
-                                                  float* target, bool add_to_target = false) {
+                                                  float* target) {
   if (blockDim.y > 1) {
     __shared__ float by_thread[kPackSize][kStackedBlockThreads];
     __syncthreads();
@@ -166,11 +177,6 @@ __device__ __forceinline__ void store_column_sums(float (&sums)[kPackSize],
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) sums[i] += by_thread[i][team * blockDim.x + threadIdx.x];
     }
-  }
-  if (add_to_target) {
-    const auto earlier = Pack<float>::load<kWhole>(target + packs.column, packs.columns);
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i) sums[i] += earlier[i];
   }
   Pack<float>(sums).store<kWhole>(target + packs.column, packs.columns);
 }

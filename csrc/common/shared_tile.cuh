@@ -44,7 +44,23 @@ struct SharedTile {
     const int whole_blocks = (base.column - in_panel) * kRows + base.row * kPanel;
     return whole_blocks + Layout{}(static_cast<unsigned>(within.row), in_panel + within.column);
   }
+
+  // From the byte address of offset(start, within) to that of offset(start + step, within), in a
+  // tile aligned to 128 bytes. `within` lies in 16 columns, `step.column` is a multiple of 16, and
+  // no bit of it carries. The swizzle is an XOR, so one register serves for all of a lane's
+  // addresses.
+  TILEFORMER_HOST_DEVICE static uint32_t moved(uint32_t address, TileCoordinate step) {
+    const int in_panel = step.column % kPanel;
+    return (address ^ 2 * in_panel) + 2 * ((step.column - in_panel) * kRows + step.row * kPanel);
+  }
 };
+
+template <class Tile>
+TILEFORMER_HOST_DEVICE TileCoordinate first_chunk(unsigned thread) {
+  constexpr int kChunksPerRow = Tile::kPanel / kChunk;
+  return {static_cast<int>(thread / kChunksPerRow),
+          static_cast<int>(thread % kChunksPerRow * kChunk)};
+}
 
 // Calls `visit(coordinate, offset, inside)` for each chunk that `thread` copies between a tile and
 // global memory. `inside` is false where the remainder tile has no data.
@@ -54,15 +70,14 @@ TILEFORMER_HOST_DEVICE void for_each_chunk(unsigned thread, int valid_rows, int 
   constexpr int kChunksPerRow = Tile::kPanel / kChunk;
   constexpr int kRowsPerPass = kThreads / kChunksPerRow;
   static_assert(kRowsPerPass % 8 == 0);
-  const TileCoordinate own{static_cast<int>(thread / kChunksPerRow),
-                           static_cast<int>(thread % kChunksPerRow * kChunk)};
+  const TileCoordinate own = first_chunk<Tile>(thread);
   TILEFORMER_UNROLL
   for (int row = 0; row < Tile::kRows; row += kRowsPerPass) {
     if (Tile::kRows % kRowsPerPass != 0 && row + own.row >= Tile::kRows) break;
     TILEFORMER_UNROLL
     for (int column = 0; column < Tile::kColumns; column += Tile::kPanel) {
       const TileCoordinate at{row + own.row, column + own.column};
-      const bool inside = at.row < valid_rows && at.column < valid_columns;
+      const bool inside = row < valid_rows - own.row && at.column < valid_columns;
       visit(at, Tile::offset({row, column}, own), inside);
     }
   }

@@ -20,13 +20,41 @@ __device__ __forceinline__ void load_matrices(const T* row, uint32_t& first, uin
   Ldmatrix::copy(*reinterpret_cast<const cute::uint128_t*>(row), first, second, third, fourth);
 }
 
+// Reads a shared tile in blocks of 16 x 16, from `start` on. kIsTransposed is for a tile whose rows
+// are summed, and kGoesDown says which of a block's matrices is second: see matrices_down_first.
+template <class Tile, bool kIsTransposed, bool kGoesDown>
+class BlockReader {
+ public:
+  template <class T>
+  __device__ __forceinline__ explicit BlockReader(const T* tile, TileCoordinate start = {})
+      : first_(cute::cast_smem_ptr_to_uint(
+            tile + Tile::offset(start, kGoesDown ? matrices_down_first(lane_index())
+                                                 : matrices_across_first(lane_index())))) {}
+
+  __device__ __forceinline__ void read(TileCoordinate at, uint32_t& a, uint32_t& b, uint32_t& c,
+                                       uint32_t& d) const {
+    if constexpr (kIsTransposed) {
+      asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+                   : "r"(Tile::moved(first_, at)));
+    } else {
+      asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+                   : "r"(Tile::moved(first_, at)));
+    }
+  }
+
+ private:
+  uint32_t first_;
+};
+
 // Operand A: kRows rows of a shared tile. kInRegisters reads them once, in `load`; otherwise each
 // product reads them again, which frees the registers.
 template <class T, class Tile, int kRows, bool kInRegisters>
 class TileOperand {
  public:
   __device__ __forceinline__ TileOperand(const T* tile, int first_row)
-      : tile_(tile), first_row_(first_row) {}
+      : rows_(tile, {first_row, 0}) {}
 
   __device__ __forceinline__ void load() {
     if constexpr (kInRegisters) {
@@ -44,15 +72,12 @@ class TileOperand {
     OperandSlice<kRows> a;
 #pragma unroll
     for (int m = 0; m < kRows / 16; ++m) {
-      const int offset = Tile::offset({first_row_ + 16 * m, k}, matrices_down_first(lane_index()));
-      load_matrices<cute::SM75_U32x4_LDSM_N>(tile_ + offset, a.atom(m, 0), a.atom(m, 1),
-                                             a.atom(m, 2), a.atom(m, 3));
+      rows_.read({16 * m, k}, a.atom(m, 0), a.atom(m, 1), a.atom(m, 2), a.atom(m, 3));
     }
     return a;
   }
 
-  const T* tile_;
-  int first_row_;
+  BlockReader<Tile, false, true> rows_;
   OperandSlice<kRows> slices_[Tile::kColumns / 16];
 };
 
@@ -76,14 +101,14 @@ __device__ __forceinline__ void multiply_block(Result& result, int n,
 template <class Tile, class Result, class Operand, class T>
 __device__ __forceinline__ void multiply_by_transpose(Result& result, const Operand& operand,
                                                       const T* tile) {
+  const BlockReader<Tile, false, false> right(tile);
 #pragma unroll
   for (int k = 0; k < Tile::kColumns; k += 16) {
     auto a = operand.slice(k);
 #pragma unroll
     for (int n = 0; n < Result::kColumns; n += 16) {
       uint32_t b[4];
-      load_matrices<cute::SM75_U32x4_LDSM_N>(
-          tile + Tile::offset({n, k}, matrices_across_first(lane_index())), b[0], b[1], b[2], b[3]);
+      right.read({n, k}, b[0], b[1], b[2], b[3]);
       multiply_block<T>(result, n, a, b);
     }
   }
@@ -92,6 +117,7 @@ __device__ __forceinline__ void multiply_by_transpose(Result& result, const Oper
 // result[m, n] += factors[m, k] @ tile[k, n], with the factors rounded to T.
 template <class Tile, class Result, class Factors, class T>
 __device__ __forceinline__ void multiply(Result& result, const Factors& factors, const T* tile) {
+  const BlockReader<Tile, true, true> right(tile);
 #pragma unroll
   for (int k = 0; k < Factors::kColumns; k += 16) {
     OperandSlice<Result::kRows> a;
@@ -104,8 +130,29 @@ __device__ __forceinline__ void multiply(Result& result, const Factors& factors,
 #pragma unroll
     for (int n = 0; n < Result::kColumns; n += 16) {
       uint32_t b[4];
-      load_matrices<cute::SM75_U16x8_LDSM_T>(
-          tile + Tile::offset({k, n}, matrices_down_first(lane_index())), b[0], b[1], b[2], b[3]);
+      right.read({k, n}, b[0], b[1], b[2], b[3]);
+      multiply_block<T>(result, n, a, b);
+    }
+  }
+}
+
+// result[m, n] += factors[k, m]^T @ tile[k, first_column + n], where that column is a multiple of
+// the result's width.
+template <class FactorTile, class Tile, class Result, class T>
+__device__ __forceinline__ void multiply_transposed(Result& result, const T* factors, const T* tile,
+                                                    int first_column) {
+  const BlockReader<FactorTile, true, false> left(factors);
+  const BlockReader<Tile, true, true> right(tile, {0, first_column});
+#pragma unroll
+  for (int k = 0; k < Tile::kRows; k += 16) {
+    OperandSlice<Result::kRows> a;
+#pragma unroll
+    for (int m = 0; m < Result::kRows / 16; ++m)
+      left.read({k, 16 * m}, a.atom(m, 0), a.atom(m, 1), a.atom(m, 2), a.atom(m, 3));
+#pragma unroll
+    for (int n = 0; n < Result::kColumns; n += 16) {
+      uint32_t b[4];
+      right.read({k, n}, b[0], b[1], b[2], b[3]);
       multiply_block<T>(result, n, a, b);
     }
   }

@@ -149,8 +149,7 @@ class Backward : Pass {
   };
 
   Buffer through_attention(int block, const Inner& inner) {
-    const bool for_masks = wanted_.gradients[kScoreGradient],
-               is_wanted = inner.is_wanted || for_masks;
+    const bool is_wanted = inner.is_wanted || wanted_.any_mask();
     if (!is_wanted && !inner.grad_last_weight) return {};
     const BlockOperands& operands = operands_.at(block);
     const SavedBlock& saved = saved_.at(block);
@@ -162,7 +161,7 @@ class Backward : Pass {
     if (!is_wanted) return {};
     const Buffer grad_context = planner_.temporary_like("context gradient", attended.context);
     project_gradient(planner_, inner.grad_branch, operands.last, grad_context, false);
-    const Buffer grad_qkv = attention.differentiate(saved.qkv, attended, grad_context, for_masks);
+    const Buffer grad_qkv = attention.differentiate(saved.qkv, attended, grad_context, wanted_);
     sum_rows(planner_, grad_qkv, inner.grad_first_bias, sums_);
     return grad_qkv;
   }
@@ -221,7 +220,7 @@ class Backward : Pass {
       const Block& b = layer_.blocks[earlier];
       if (wants(b.norm) || wants(b.first.weights) || wants(b.first.biases) ||
           wants(b.last.weights) || wants(b.last.biases) ||
-          (attends(earlier) && wanted_.gradients[kScoreGradient])) {
+          (attends(earlier) && wanted_.any_mask())) {
         return true;
       }
     }

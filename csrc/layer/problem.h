@@ -21,8 +21,8 @@ enum Tag : uint8_t {
   kSaved,
   kSeed,
   kStarts,
-  kScoreGradient,  // which is any mask's
-  kFirstMask,
+  kScoreGradient,  // from materialised attention, in place of the masks' own
+  kFirstMask,      // or its gradient
   kTagCount = kFirstMask + kMaskCount
 };
 
@@ -63,10 +63,24 @@ struct Problem {
   bool operator==(const Problem&) const = default;
 };
 
+// A layer's `count` arguments are its input, its tensors, and both masks.
+constexpr size_t tag_of_argument(size_t index, size_t count) {
+  if (index == 0) return kInput;
+  return index + kMaskCount < count ? index - 1 : kTagCount - (count - index);
+}
+
 struct Wanted {
   std::bitset<kTagCount> gradients;  // by tag
   bool spends_saved = false;         // nobody will read the saved tensors again
 
+  static Wanted of(const std::vector<bool>& by_argument, bool spends_saved) {
+    Wanted wanted{.spends_saved = spends_saved};
+    for (size_t i = 0; i < by_argument.size(); ++i)
+      wanted.gradients[tag_of_argument(i, by_argument.size())] = by_argument[i];
+    return wanted;
+  }
+
+  bool any_mask() const { return gradients[kFirstMask] || gradients[kFirstMask + 1]; }
   bool operator==(const Wanted&) const = default;
 };
 

@@ -101,7 +101,7 @@ class Candidates {
     add("context", &SavedBlock::context, inner, branch_, results);
     if (p_.is_tiled()) {
       return add("softmax statistics", &SavedBlock::softmax, softmax_statistics_width(),
-                 DType::kFloat32, results, Rows::kPositions, heads);
+                 DType::kFloat32, results, Rows::kTokens, heads);
     }
     add("probabilities", &SavedBlock::softmax, 1, branch_, results, Rows::kScores, heads);
     if (drops)

@@ -21,7 +21,7 @@ SelfAttention::SelfAttention(Planner& planner, const Problem& problem, int block
              .queries = problem.length,
              .keys = problem.length,
              .scale = 1 / std::sqrt(static_cast<double>(head_size)),
-             .causal = problem.causal,
+             .band = Band::causal_if(problem.causal),
              .dropout = dropout};
   // The plan never looks into these, so it need not know their sizes.
   for (int m = 0; m < kMaskCount; ++m) {
@@ -29,7 +29,9 @@ SelfAttention::SelfAttention(Planner& planner, const Problem& problem, int block
       scores_.masks.at(m) = {planner.given("mask", kFirstMask + m, 0, 0, DType::kFloat32), *layout};
     }
   }
-  if (problem.packed) scores_.starts = planner.given("starts", kStarts, 0, 0, DType::kFloat32);
+  if (problem.packed)
+    scores_.query_starts = scores_.key_starts =
+        planner.given("starts", kStarts, 0, 0, DType::kFloat32);
 }
 
 Buffer SelfAttention::project_qkv(const Buffer& input, const Weight& weight, const Buffer& bias,
@@ -44,7 +46,7 @@ Attended SelfAttention::attend(const Buffer& qkv, Attended saved, bool for_backw
   if (problem_.is_tiled()) {
     if (!saved.context) saved.context = temporary("context", problem_.tokens, 1);
     if (!saved.softmax && for_backward) {
-      saved.softmax = planner_.temporary("softmax statistics", scores_.rows(),
+      saved.softmax = planner_.temporary("softmax statistics", problem_.tokens * scores_.heads,
                                          softmax_statistics_width(), DType::kFloat32);
     }
     attend_tiled(planner_, scores_, heads(qkv, saved.context), saved.softmax);
@@ -61,15 +63,22 @@ Attended SelfAttention::attend(const Buffer& qkv, Attended saved, bool for_backw
 }
 
 Buffer SelfAttention::differentiate(const Buffer& qkv, const Attended& attended,
-                                    const Buffer& grad_context, bool for_masks) {
+                                    const Buffer& grad_context, const Wanted& wanted) {
   const Buffer grad_qkv = planner_.temporary_like("qkv gradient", qkv);
   if (problem_.is_tiled()) {
-    require(!for_masks, "tiled attention gives a mask no gradient");
+    BiasGradients biases;
+    for (int m = 0; m < kMaskCount; ++m) {
+      if (!wanted.gradients[kFirstMask + m]) continue;
+      const MaskLayout& mask = scores_.masks.at(m).layout;
+      biases.masks.at(m) = planner_.result("mask gradient", kFirstMask + m,
+                                           mask.sizes[0] * mask.sizes[1] * mask.sizes[2],
+                                           mask.sizes[3], mask.gradient_dtype());
+    }
     differentiate_tiled(planner_, scores_, heads(qkv, attended.context), attended.softmax,
-                        heads(grad_qkv, grad_context));
+                        heads(grad_qkv, grad_context), biases);
     return grad_qkv;
   }
-  const Buffer grad_scores = for_masks
+  const Buffer grad_scores = wanted.any_mask()
                                  ? planner_.result("score gradient", kScoreGradient, scores_.rows(),
                                                    score_pitch(scores_.keys), dtype_)
                                  : room_for_scores("score gradient");
@@ -147,7 +156,7 @@ void SelfAttention::transform(const Buffer& source, const Buffer& target, const 
 
 void SelfAttention::move_sequences(const Buffer& packed, const Buffer& padded, bool packs) {
   planner_.add("move sequences", [=, batch = problem_.batch, length = problem_.length,
-                                  starts = scores_.starts, dtype = dtype_](Launcher& at) {
+                                  starts = scores_.query_starts, dtype = dtype_](Launcher& at) {
     at.launch(packs ? launch_pack : launch_unpack,
               MoveParams{.batch = batch,
                          .length = length,

@@ -26,9 +26,10 @@ class SelfAttention {
   // Likewise, for each of the results that is needed.
   Attended attend(const Buffer& qkv, Attended saved, bool for_backward);
 
-  // Returns the gradient of the projections, by token. With `for_masks`, the scores' is a result.
+  // Returns the gradient of the projections, by token. Those of the masks, or else the scores', are
+  // results.
   Buffer differentiate(const Buffer& qkv, const Attended& attended, const Buffer& grad_context,
-                       bool for_masks);
+                       const Wanted& wanted);
 
  private:
   Buffer temporary(const char* name, int64_t rows, int64_t parts);

@@ -7,43 +7,60 @@
 namespace tileformer {
 namespace {
 
+int bound_of(int64_t reach) {
+  return reach < 0 || reach > Band::kUnbounded ? Band::kUnbounded : static_cast<int>(reach);
+}
+
 class Attention {
  public:
-  Attention(const Tensor& query, const Tensor& key, const Tensor& value, const MaybeMasks& masks,
-            const MaybeTensor& seed, const AttentionOptions& options)
-      : dtype_(query.scalar_type()),
-        sizes_{query.size(0), query.size(1), query.size(2), key.size(2)},
-        is_tiled_(options.kind != layer::AttentionKind::kMaterialised),
-        scores_{.kind = options.kind,
-                .batch = sizes_[0],
-                .heads = sizes_[1],
-                .queries = sizes_[2],
-                .keys = sizes_[3],
-                .scale = options.scale,
-                .causal = options.causal,
-                .dropout = op_.dropout(0, options.dropout, seed)} {
-    for (const auto& [tensor, name] : {std::pair{key, "key"}, {value, "value"}}) {
+  Attention(const AttentionInputs& inputs, const AttentionOptions& options)
+      : query_(or_absent(inputs[kQuery])),
+        key_(or_absent(inputs[kKey])),
+        value_(or_absent(inputs[kValue])),
+        dtype_(query_.scalar_type()),
+        sizes_{query_.size(0), query_.size(1), query_.size(2), key_.size(2)},
+        is_tiled_(options.is_tiled()) {
+    for (const auto& [tensor, name] : {std::pair{key_, "key"}, {value_, "value"}}) {
       check_device(tensor, name);
       check_dtype(tensor, name, dtype_);
     }
+    const Tensor sinks = dense(inputs[kSinks]), starts = dense(inputs[kQueryStarts]);
+    TORCH_INTERNAL_ASSERT(is_tiled_ ||
+                          (options.softcap == 0 && !sinks.defined() && !starts.defined()));
+    check_device(sinks, "sinks");
+    check_shape(sinks, "sinks", {sizes_[1]});
+    if (starts.defined()) {
+      sizes_ = {starts.numel() - 1, sizes_[1], std::min(options.longest_query, sizes_[2]),
+                std::min(options.longest_key, sizes_[3])};
+    }
+    scores_ = {.kind = options.kind,
+               .batch = sizes_[0],
+               .heads = sizes_[1],
+               .queries = sizes_[2],
+               .keys = sizes_[3],
+               .scale = options.scale,
+               .band = {bound_of(options.left), bound_of(options.right), options.aligns_last},
+               .dropout = op_.dropout(0, options.dropout, inputs[kAttentionSeed]),
+               .softcap = options.softcap,
+               .sinks = op_.raw(sinks, at::kFloat),
+               .query_starts = op_.raw(starts, at::kInt),
+               .key_starts = op_.raw(dense(inputs[kKeyStarts]), at::kInt)};
     for (int m = 0; m < kMaskCount; ++m) {
-      if (const MaybeTensor& given = masks.at(m)) {
-        const Tensor mask = resolved(*given);
+      if (const MaybeTensor& given = inputs.at(kPaddingMask + m)) {
+        const Tensor& mask = masks_.at(m) = resolved(*given);
         const layer::MaskLayout layout = layout_of_mask(mask, sizes_, options.true_keeps);
         scores_.masks.at(m) = {op_.raw(mask, mask.scalar_type()), layout};
       }
     }
-    tensors_ = {input(query), input(key), input(value)};
+    tensors_ = {input(query_), input(key_), input(value_)};
   }
 
-  std::array<Tensor, 3> forward(const Tensor& query, int64_t value_size, bool save) {
-    const Tensor out = allocate_heads(query, value_size);
+  AttentionResults forward(bool save) {
+    const Tensor out = allocate_heads(query_, value_.size(3));
     tensors_.out = heads(out);
     Tensor softmax, dropped;
     if (is_tiled_) {
-      if (save)
-        softmax = allocate({sizes_[0], sizes_[1], sizes_[2], layer::softmax_statistics_width()},
-                           at::kFloat);
+      if (save) softmax = allocate_rows(query_, layer::softmax_statistics_width(), at::kFloat);
       layer::attend_tiled(op_.planner(), scores_, tensors_, op_.matrix(softmax));
     } else {
       if (save || !scores_.dropout) softmax = allocate_scores(sizes_, dtype_);
@@ -52,30 +69,55 @@ class Attention {
                                  {scores(softmax, dtype_), scores(dropped, dtype_)});
     }
     op_.run();
-    return {out, softmax, dropped};
+    return {out, maybe(softmax), maybe(dropped)};
   }
 
-  std::array<Tensor, 4> backward(const Tensor& grad_out, const Tensor& grad_weights,
-                                 const std::array<Tensor, 3>& inputs,
-                                 const std::array<Tensor, 3>& results) {
-    std::array<Tensor, 4> gradients;
-    for (size_t i = 0; i < inputs.size(); ++i)
-      gradients.at(i) = allocate_heads(inputs.at(i), inputs.at(i).size(3));
-    const layer::AttentionTensors grads{heads(gradients[0]), heads(gradients[1]),
-                                        heads(gradients[2]), input(grad_out)};
+  ForEachGradient<MaybeTensor> backward(const Tensor& grad_out, const Tensor& grad_weights,
+                                        const AttentionResults& results,
+                                        const ForEachGradient<bool>& wanted) {
+    ForEachGradient<MaybeTensor> gradients;
+    const auto room = [&](AttentionInput which, const Tensor& like) {
+      return heads(gradients.at(which).emplace(allocate_heads(like, like.size(3))));
+    };
+    const layer::AttentionTensors grads{room(kQuery, query_), room(kKey, key_),
+                                        room(kValue, value_), input(grad_out)};
+    Tensor grad_scores;
     if (is_tiled_) {
-      tensors_.out = input(results[0]);
+      layer::BiasGradients biases;
+      for (int m = 0; m < kMaskCount; ++m) {
+        if (!wanted.at(kPaddingMask + m)) continue;
+        const Tensor& mask = masks_.at(m);
+        biases.masks.at(m) = op_.matrix(
+            gradients.at(kPaddingMask + m).emplace(allocate(mask.sizes(), mask.scalar_type())));
+      }
+      if (wanted[kSinks])
+        biases.sinks = op_.matrix(gradients[kSinks].emplace(allocate({sizes_[1]}, at::kFloat)));
+      tensors_.out = input(or_absent(results[0]));
       layer::differentiate_tiled(op_.planner(), scores_, tensors_, op_.matrix(dense(results[1])),
-                                 grads);
+                                 grads, biases);
     } else {
-      gradients[3] = allocate_scores(sizes_, dtype_);
-      layer::differentiate_materialised(op_.planner(), scores_, tensors_,
-                                        {scores(results[1], dtype_), scores(results[2], dtype_)},
-                                        grads, scores(grad_weights, at::kFloat),
-                                        scores(gradients[3], dtype_));
+      grad_scores = allocate_scores(sizes_, dtype_);
+      layer::differentiate_materialised(
+          op_.planner(), scores_, tensors_,
+          {scores(or_absent(results[1]), dtype_), scores(or_absent(results[2]), dtype_)}, grads,
+          scores(grad_weights, at::kFloat), scores(grad_scores, dtype_));
     }
     op_.run();
+    for (int m = 0; m < kMaskCount && !is_tiled_; ++m) {
+      if (wanted.at(kPaddingMask + m))
+        gradients.at(kPaddingMask + m) = mask_gradient(grad_scores, masks_.at(m));
+    }
     return gradients;
+  }
+
+  Tensor weights(const Tensor& statistics, bool averages, ScalarType dtype) {
+    at::DimVector sizes(sizes_.begin(), sizes_.end());
+    if (averages) sizes.erase(sizes.begin() + 1);
+    Tensor weights = allocate(sizes, dtype);
+    layer::recompute_weights(op_.planner(), scores_, tensors_, op_.matrix(dense(statistics)),
+                             averages, op_.matrix(weights));
+    op_.run();
+    return weights;
   }
 
  private:
@@ -124,6 +166,10 @@ class Attention {
   }
 
   Launches op_;
+  Tensor query_;
+  Tensor key_;
+  Tensor value_;
+  std::array<Tensor, kMaskCount> masks_;
   ScalarType dtype_;
   std::array<int64_t, 4> sizes_;  // of the scores
   bool is_tiled_;
@@ -133,22 +179,26 @@ class Attention {
 
 }  // namespace
 
-std::array<Tensor, 3> attention_forward(const Tensor& query, const Tensor& key, const Tensor& value,
-                                        const MaybeMasks& masks, const MaybeTensor& seed,
-                                        const AttentionOptions& options, bool save) {
-  const OpScope scope(query);
-  return Attention(query, key, value, masks, seed, options).forward(query, value.size(3), save);
+AttentionResults attention_forward(const AttentionInputs& inputs, const AttentionOptions& options,
+                                   bool save) {
+  const OpScope scope(or_absent(inputs[kQuery]));
+  return Attention(inputs, options).forward(save);
 }
 
-std::array<Tensor, 4> attention_backward(const Tensor& grad_out, const MaybeTensor& grad_weights,
-                                         const Tensor& query, const Tensor& key,
-                                         const Tensor& value, const MaybeMasks& masks,
-                                         const MaybeTensor& seed, const AttentionOptions& options,
-                                         const std::array<MaybeTensor, 3>& results) {
-  const OpScope scope(query);
-  return Attention(query, key, value, masks, seed, options)
-      .backward(grad_out, or_absent(grad_weights), {query, key, value},
-                {or_absent(results[0]), or_absent(results[1]), or_absent(results[2])});
+ForEachGradient<MaybeTensor> attention_backward(const Tensor& grad_out,
+                                                const MaybeTensor& grad_weights,
+                                                const AttentionInputs& inputs,
+                                                const AttentionResults& results,
+                                                const AttentionOptions& options,
+                                                const ForEachGradient<bool>& wanted) {
+  const OpScope scope(grad_out);
+  return Attention(inputs, options).backward(grad_out, or_absent(grad_weights), results, wanted);
+}
+
+Tensor attention_weights(const AttentionInputs& inputs, const Tensor& statistics,
+                         const AttentionOptions& options, bool averages, ScalarType dtype) {
+  const OpScope scope(statistics);
+  return Attention(inputs, options).weights(statistics, averages, dtype);
 }
 
 }  // namespace tileformer

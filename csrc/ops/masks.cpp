@@ -22,6 +22,7 @@ layer::MaskLayout layout_of_mask(const Tensor& mask, const std::array<int64_t, 4
     TORCH_CHECK(mask.size(axis) == 1 || mask.size(axis) == sizes.at(axis),
                 "tileformer: a mask of shape ", mask.sizes(),
                 " does not broadcast to the scores' shape ", at::IntArrayRef(sizes));
+    layout.sizes.at(axis) = mask.size(axis);
     layout.strides.at(axis) = mask.size(axis) == 1 ? 0 : mask.stride(axis);
   }
   return layout;
@@ -44,7 +45,8 @@ Tensor mask_gradient(const Tensor& grad_scores, const Tensor& mask) {
   for (int64_t axis = 0; axis < mask.dim(); ++axis) {
     if (mask.size(axis) != grad_scores.size(axis)) shared.push_back(axis);
   }
-  return shared.empty() ? grad_scores : grad_scores.sum(shared, true, mask.scalar_type());
+  if (shared.empty()) return grad_scores.to(mask.scalar_type());
+  return grad_scores.sum(shared, true, at::kFloat).to(mask.scalar_type());
 }
 
 Tensor allocate_scores(const std::array<int64_t, 4>& sizes, ScalarType dtype) {

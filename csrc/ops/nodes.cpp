@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "ops/gradients.h"
 
@@ -114,57 +115,101 @@ struct Linear : torch::autograd::Function<Linear> {
   }
 };
 
-struct Attention : torch::autograd::Function<Attention> {
-  static constexpr const char* kOptionsKey = "options";
-  static constexpr size_t kInputs = 3 + kMaskCount;
+struct Softmax : torch::autograd::Function<Softmax> {
+  static constexpr const char* kAxisKey = "axis";
 
-  static variable_list forward(AutogradContext* context, const Tensor& query, const Tensor& key,
-                               const Tensor& value, const MaybeTensor& padding,
-                               const MaybeTensor& general, const AttentionOptions& o) {
-    const MaybeTensor seed = o.dropout != 0 ? MaybeTensor(draw_seed(query)) : MaybeTensor();
-    const auto [out, softmax, dropped] =
-        attention_forward(query, key, value, {padding, general}, seed, o, true);
-    const bool is_tiled = o.kind != layer::AttentionKind::kMaterialised;
-    save(context, query, key, value, padding, general, seed, is_tiled ? out : Tensor(), softmax,
-         dropped);
-    context->saved_data[kOptionsKey] =
-        c10::List<double>({static_cast<double>(o.kind), o.scale, o.dropout,
-                           static_cast<double>(o.causal), static_cast<double>(o.true_keeps)});
+  static Tensor forward(AutogradContext* context, const Tensor& input, int64_t axis) {
+    Tensor output = softmax_forward(input, axis);
+    save(context, output);
+    context->saved_data[kAxisKey] = axis;
+    return output;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const Tensor output = context->get_saved_variables()[0];
+    const int64_t axis = context->saved_data.at(kAxisKey).toInt();
+    return {kernels_take(grads[0])
+                ? softmax_backward(grads[0], output, axis)
+                : at::_softmax_backward_data(grads[0], output, axis, output.scalar_type()),
+            Tensor()};
+  }
+};
+
+struct Attention : torch::autograd::Function<Attention> {
+  // The context holds IValues, and compiled autograd takes only plain ones.
+  static constexpr const char* kOptionsKey = "options";
+  using OptionWords = std::array<int64_t, 10>;
+
+  static c10::List<int64_t> words_of(const AttentionOptions& o) {
+    const auto bits = [](double number) { return std::bit_cast<int64_t>(number); };
+    return c10::List<int64_t>({static_cast<int64_t>(o.kind), bits(o.scale), bits(o.dropout),
+                               o.true_keeps ? 1 : 0, o.left, o.right, o.aligns_last ? 1 : 0,
+                               bits(o.softcap), o.longest_query, o.longest_key});
+  }
+
+  static AttentionOptions options_of(const OptionWords& w) {
+    const auto number = [](int64_t bits) { return std::bit_cast<double>(bits); };
+    return {static_cast<layer::AttentionKind>(w[0]),
+            number(w[1]),
+            number(w[2]),
+            w[3] != 0,
+            w[4],
+            w[5],
+            w[6] != 0,
+            number(w[7]),
+            w[8],
+            w[9]};
+  }
+
+  struct Call {
+    const AttentionInputs& inputs;
+    const AttentionOptions& options;
+  };
+
+  // The edges are the inputs that can have a gradient, and are there.
+  static variable_list forward(AutogradContext* context, at::TensorList /*edges*/,
+                               const Call& call) {
+    const auto [out, softmax, dropped] = attention_forward(call.inputs, call.options, true);
+    const bool is_tiled = call.options.is_tiled();
+    std::apply(
+        [&, results = AttentionResults{is_tiled ? out : std::nullopt, softmax, dropped}](
+            const auto&... inputs) {
+          save(context, inputs..., results[0], results[1], results[2]);
+        },
+        call.inputs);
+    context->saved_data[kOptionsKey] = words_of(call.options);
     context->set_materialize_grads(false);
-    if (is_tiled) return {out};
-    return {out, dropped.defined() ? dropped : softmax};
+    if (is_tiled) return {or_absent(out)};
+    return {or_absent(out), or_absent(dropped ? dropped : softmax)};
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const variable_list saved = context->get_saved_variables();
-    const auto numbers = context->saved_data.at(kOptionsKey).to<std::array<double, 5>>();
-    const AttentionOptions options{static_cast<layer::AttentionKind>(numbers[0]), numbers[1],
-                                   numbers[2], numbers[3] != 0, numbers[4] != 0};
-    const Tensor &query = saved[0], &key = saved[1], &value = saved[2];
+    const AttentionOptions options =
+        options_of(context->saved_data.at(kOptionsKey).to<OptionWords>());
+    AttentionInputs inputs;
+    AttentionResults results;
+    std::transform(saved.begin(), saved.begin() + kAttentionInputs, inputs.begin(), maybe);
+    std::transform(saved.begin() + kAttentionInputs, saved.end(), results.begin(), maybe);
+    const Tensor& query = saved[kQuery];
     const Tensor grad_out =
         grads[0].defined()
             ? grads[0]
-            : query.new_zeros({query.size(0), query.size(1), query.size(2), value.size(3)});
+            : query.new_zeros({query.size(0), query.size(1), query.size(2), saved[kValue].size(3)});
     const MaybeTensor grad_weights = grads.size() > 1 ? maybe(grads[1]) : MaybeTensor();
-    const MaybeMasks masks{maybe(saved[3]), maybe(saved[4])};
-    std::vector<bool> wanted(kInputs);
-    for (size_t i = 0, edge = 0; i < kInputs; ++i)
-      wanted[i] = saved[i].defined() && context->needs_input_grad(edge++);
+    ForEachGradient<bool> wanted{};
+    for (size_t i = 0, edge = 0; i < wanted.size(); ++i)
+      wanted.at(i) = saved[i].defined() && context->needs_input_grad(edge++);
 
+    const ForEachGradient<MaybeTensor> all =
+        kernels_take(grad_out) && (!grad_weights || kernels_take(*grad_weights))
+            ? attention_backward(grad_out, grad_weights, inputs, results, options, wanted)
+            : immortal<OpReferences>().attention({grad_out, grad_weights}, inputs, wanted, options);
     variable_list gradients;
-    if (kernels_take(grad_out) && (!grad_weights || kernels_take(*grad_weights))) {
-      const auto results = attention_backward(
-          grad_out, grad_weights, query, key, value, masks, maybe(saved[kInputs]), options,
-          {maybe(saved[kInputs + 1]), maybe(saved[kInputs + 2]), maybe(saved[kInputs + 3])});
-      gradients.assign(results.begin(), results.begin() + 3);
-      for (size_t i = 3; i < kInputs; ++i)
-        gradients.push_back(wanted[i] ? mask_gradient(results[3], saved[i]) : Tensor());
-    } else {
-      gradients = gradients_of(immortal<OpReferences>().attention(
-          {grad_out, grad_weights}, {query, key, value, masks[0], masks[1]}, wanted,
-          maybe(saved[kInputs]), options));
+    for (size_t i = 0; i < all.size(); ++i) {
+      if (saved[i].defined()) gradients.push_back(or_absent(all.at(i)));
     }
-    gradients.emplace_back();  // for the options
+    gradients.emplace_back();  // for the call
     return gradients;
   }
 };
@@ -182,17 +227,24 @@ Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias
   return std::get<0>(linear_forward(input, weight, bias, autocast_dtype));
 }
 
-std::vector<Tensor> attention(const Tensor& query, const Tensor& key, const Tensor& value,
-                              MaybeMasks masks, const AttentionOptions& options) {
-  if (needs_gradient(query, key, value, masks[0], masks[1])) {
-    masks = masks_to_save(std::move(masks));
-    return Attention::apply(query, key, value, masks[0], masks[1], options);
+Tensor softmax(const Tensor& input, int64_t axis) {
+  return needs_gradient(input) ? Softmax::apply(input, axis) : softmax_forward(input, axis);
+}
+
+std::vector<Tensor> attention(AttentionInputs inputs, const AttentionOptions& options) {
+  if (options.dropout != 0) inputs[kAttentionSeed] = draw_seed(or_absent(inputs[kQuery]));
+  if (at::GradMode::is_enabled() && std::ranges::any_of(inputs, requires_grad)) {
+    std::ranges::move(masks_to_save({inputs[kPaddingMask], inputs[kGeneralMask]}),
+                      &inputs[kPaddingMask]);
+    c10::SmallVector<Tensor, kQueryStarts> edges;
+    for (int i = 0; i < kQueryStarts; ++i) {
+      if (const MaybeTensor& input = inputs.at(i)) edges.push_back(*input);
+    }
+    return Attention::apply(at::TensorList(edges), Attention::Call{inputs, options});
   }
-  const MaybeTensor seed = options.dropout != 0 ? MaybeTensor(draw_seed(query)) : MaybeTensor();
-  const auto [out, probs, dropped] =
-      attention_forward(query, key, value, masks, seed, options, false);
-  if (options.kind != layer::AttentionKind::kMaterialised) return {out};
-  return {out, dropped.defined() ? dropped : probs};
+  const auto [out, probs, dropped] = attention_forward(inputs, options, false);
+  if (options.is_tiled()) return {or_absent(out)};
+  return {or_absent(out), or_absent(dropped ? dropped : probs)};
 }
 
 }  // namespace tileformer

@@ -8,6 +8,7 @@
 #include "ops/attention.h"
 #include "ops/linear.h"
 #include "ops/norm.h"
+#include "ops/softmax.h"
 
 namespace tileformer {
 
@@ -17,12 +18,13 @@ Tensor layer_norm(const Tensor& input, const MaybeTensor& weight, const MaybeTen
 Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
               MaybeDtype autocast_dtype);
 
-// Returns the output, and from materialised attention the weights.
-std::vector<Tensor> attention(const Tensor& query, const Tensor& key, const Tensor& value,
-                              MaybeMasks masks, const AttentionOptions& options);
+Tensor softmax(const Tensor& input, int64_t axis);
+
+// It draws the seed. Returns the output, and from materialised attention the weights.
+std::vector<Tensor> attention(AttentionInputs inputs, const AttentionOptions& options);
 
 // Their backwards on PyTorch's operators. The first two have the kernels' arguments. Attention's
-// has both gradients; the query, key, value and masks; which of those are wanted; and the seed.
+// has both gradients, the inputs, and which of those are wanted.
 struct OpReferences {
   using Gradients = std::vector<MaybeTensor>;
 
@@ -30,7 +32,8 @@ struct OpReferences {
       layer_norm;
   std::function<Gradients(Tensor, MaybeTensor, MaybeTensor, MaybeDtype, MaybeDtype, MaybeDtype)>
       linear;
-  std::function<Gradients(Gradients, Gradients, std::vector<bool>, MaybeTensor, AttentionOptions)>
+  std::function<ForEachGradient<MaybeTensor>(Gradients, AttentionInputs, ForEachGradient<bool>,
+                                             AttentionOptions)>
       attention;
 };
 

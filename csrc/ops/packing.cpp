@@ -17,7 +17,7 @@ namespace {
 constexpr int64_t kMostTokens = std::numeric_limits<int32_t>::max() / 2;
 
 ScoreMask describe(const Tensor& padding, bool true_keeps) {
-  const auto [kind, strides] =
+  const auto [kind, strides, sizes] =
       layout_of_mask(padding, {padding.size(0), 1, 1, padding.size(3)}, true_keeps);
   return {address(padding, padding.scalar_type()), kind, strides[0], 0, 0, strides[3]};
 }

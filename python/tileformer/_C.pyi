@@ -9,16 +9,31 @@ _Maybes = Sequence[Tensor | None]
 _Backward = Callable[..., _Maybes]
 
 LARGEST_TILED_HEAD: int
-LARGEST_HOPPER_HEAD: int
 LARGEST_FLOAT32_HEAD: int
 
 class AttentionOptions:
     scale: float
     dropout: float
-    causal: bool
     true_keeps: bool
+    left: int
+    right: int
+    aligns_last: bool
+    softcap: float
+    longest_query: int
+    longest_key: int
     def __init__(
-        self, kind: str, scale: float, dropout: float, causal: bool, true_keeps: bool, /
+        self,
+        kind: str,
+        scale: float,
+        dropout: float,
+        true_keeps: bool,
+        left: int,
+        right: int,
+        aligns_last: bool,
+        softcap: float,
+        longest_query: int,
+        longest_key: int,
+        /,
     ) -> None: ...
 
 class LayerOptions:
@@ -88,31 +103,22 @@ def activation_backward(
     /,
 ) -> tuple[Tensor, _Maybe]: ...
 def as_input(value: Tensor, index: int, /) -> Tensor: ...
-def attention(
-    query: Tensor, key: Tensor, value: Tensor, masks: _Maybes, options: AttentionOptions, /
-) -> list[Tensor]: ...
+def attention(inputs: _Maybes, options: AttentionOptions, /) -> list[Tensor]: ...
 def attention_forward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    masks: _Maybes,
-    seed: _Maybe,
-    options: AttentionOptions,
-    save: bool,
-    /,
+    inputs: _Maybes, options: AttentionOptions, save: bool, /
 ) -> tuple[Tensor, _Maybe, _Maybe]: ...
 def attention_backward(
     grad_out: Tensor,
     grad_weights: _Maybe,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    masks: _Maybes,
-    seed: _Maybe,
-    options: AttentionOptions,
+    inputs: _Maybes,
     results: _Maybes,
+    options: AttentionOptions,
+    wanted: Sequence[bool],
     /,
-) -> tuple[Tensor, Tensor, Tensor, _Maybe]: ...
+) -> list[_Maybe]: ...
+def attention_weights(
+    inputs: _Maybes, statistics: _Maybe, options: AttentionOptions, averages: bool, dtype: dtype, /
+) -> Tensor: ...
 def batched_product(
     a: Tensor, transpose_a: bool, b: Tensor, transpose_b: bool, alpha: float, /
 ) -> Tensor: ...
@@ -188,8 +194,9 @@ def set_layer_reference(backward: _Backward, /) -> None: ...
 def set_op_references(
     layer_norm: _Backward, linear: _Backward, attention: _Backward, /
 ) -> None: ...
-def softmax_forward(input: Tensor, /) -> Tensor: ...
-def softmax_backward(grad_output: Tensor, output: Tensor, /) -> Tensor: ...
+def softmax(input: Tensor, axis: int, /) -> Tensor: ...
+def softmax_forward(input: Tensor, axis: int, /) -> Tensor: ...
+def softmax_backward(grad_output: Tensor, output: Tensor, axis: int, /) -> Tensor: ...
 def tensor_names(module: nn.Module, /) -> list[str]: ...
 def to_heads(by_token: Tensor, heads: int, parts: int, bias: _Maybe, /) -> Tensor: ...
 def to_tokens(by_head: Tensor, /) -> Tensor: ...

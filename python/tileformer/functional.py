@@ -10,6 +10,7 @@ import torch as _torch
 from torch import Tensor as _Tensor
 
 from ._decoding.functions import decode_attention, dequantize_kv, quantize_kv
+from ._dispatch.attention import attention
 from ._dispatch.linear import linear
 from ._dispatch.paths import choose as _choose
 from ._dispatch.sdpa import scaled_dot_product_attention
@@ -21,6 +22,7 @@ from ._ops.reference import kernels as _reference
 from ._runtime import internals as _internals
 
 __all__ = [
+    "attention",
     "attention_context",
     "attention_scores",
     "decode_attention",

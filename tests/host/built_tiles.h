@@ -38,10 +38,11 @@ namespace tileformer::hopper {
 template <class Visit>
 void for_each_tile(Visit visit) {
   const auto visit_size = [&]<int kSize>() {
-    using Forward = ForwardTraits<kSize>;
+    using Short = ForwardTraits<kSize, false>;
+    using Long = ForwardTraits<kSize, has_long_kernels(kSize)>;
+    visit_tiles<typename Short::QueryTile, typename Short::KeyTile, typename Long::KeyTile>(visit);
     using Backward = BackwardTraits<kSize>;
-    visit_tiles<typename Forward::QueryTile, typename Forward::KeyTile,
-                typename Backward::QueryTile, typename Backward::KeyTile,
+    visit_tiles<typename Backward::QueryTile, typename Backward::KeyTile,
                 typename Backward::ScoreTile>(visit);
   };
   [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
@@ -70,7 +71,7 @@ template <class Visit>
 void for_each_tile(Visit visit) {
   for_each_traits([&]<class Traits>(Traits) {
     visit_tiles<typename Traits::ResidentTile, typename Traits::StreamedTile,
-                typename Traits::ResultTile>(visit);
+                typename Traits::ResultTile, typename Traits::ScoreTile>(visit);
   });
 }
 

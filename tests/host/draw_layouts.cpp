@@ -26,7 +26,7 @@ requires(std::ranges::count(portable::kHeadSizes, kHeadSize) ==
 
 template <int kHeadSize>
 requires(std::ranges::count(hopper::kHeadSizes, kHeadSize) ==
-         1) using HopperForward = hopper::ForwardTraits<kHeadSize>;
+         1) using HopperForward = hopper::ForwardTraits<kHeadSize, false>;
 
 Axis axis(const char* name, int64_t extent, int64_t step = 1) {
   return {Level{name, extent / step, step}};
@@ -171,7 +171,7 @@ TextGrid operand_b() {
 }
 
 TextGrid warpgroup_result() {
-  using Scores = Accumulator<hopper::kWarpRows, hopper::kKeyTile>;
+  using Scores = Accumulator<hopper::kWarpRows, HopperForward<64>::kKeyTile>;
   constexpr int kPairs = Scores::kColumns / 2;
   TextGrid grid(text("The thread that holds each pair of a warpgroup's scores, ",
                      hopper::kGroupRows, " x ", Scores::kColumns),
@@ -221,8 +221,9 @@ TextGrid traded_chunks() {
 TextGrid work_order() {
   constexpr int kBlocks = 6;
   const auto order = hopper::WorkOrder::of(6, 3, kBlocks, nullptr, 1);
-  TextGrid grid(text("head:tile for ", order.heads, " heads of ", order.tiles, " tiles"),
-                axis("round", order.size() / order.blocks), axis("block", order.blocks));
+  TextGrid grid(text("head:tile for ", order.heads, " heads of ", order.tiles.value(), " tiles"),
+                axis("round", order.size() / order.blocks.value()),
+                axis("block", order.blocks.value()));
   for (int index = 0; index < order.size(); ++index) {
     const hopper::WorkItem item = order.item(index);
     grid.at(index) = text(item.head, ':', item.tile);

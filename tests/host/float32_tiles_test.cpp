@@ -59,9 +59,9 @@ constexpr int label(int row, int column) { return 1000 * row + column; }
 template <class Tile>
 std::vector<int> copied_tile() {
   std::vector<int> tile(32 * Tile::kColumns, -1);
-  for (int row = 0; row < 32; row += Band<Tile>::kRows) {
+  for (int row = 0; row < 32; row += RowBand<Tile>::kRows) {
     for (int lane = 0; lane < kWarpSize; ++lane) {
-      Band<Tile>::for_each_vector(lane, [&](TileCoordinate at, int offset) {
+      RowBand<Tile>::for_each_vector(lane, [&](TileCoordinate at, int offset) {
         for (int e = 0; e < kVectorFloats; ++e) {
           int& element = tile.at(row * Tile::kColumns + offset + e);
           EXPECT_EQ(element, -1);
@@ -89,7 +89,8 @@ TEST(FloatTile, NoAccessHasABankConflict) {
     std::map<int, std::array<int, kWarpSize>> copies;
     for (int lane = 0; lane < kWarpSize; ++lane) {
       int index = 0;
-      Band<Tile>::for_each_vector(lane, [&](auto, int offset) { copies[index++][lane] = offset; });
+      RowBand<Tile>::for_each_vector(lane,
+                                     [&](auto, int offset) { copies[index++][lane] = offset; });
     }
     for (const auto& copy : copies) {
       expect_no_conflict(kVectorFloats, [&](int lane) { return copy.second[lane]; });

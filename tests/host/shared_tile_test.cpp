@@ -84,8 +84,12 @@ void expect_ldmatrix_reads_block(const std::vector<int>& shared, TileCoordinate 
     std::vector<int> offsets;
     for (int row = 0; row < 8; ++row) {
       const unsigned lane = 8 * matrix + row;
-      offsets.push_back(Tile::offset(
-          block, down_first ? matrices_down_first(lane) : matrices_across_first(lane)));
+      const TileCoordinate within =
+          down_first ? matrices_down_first(lane) : matrices_across_first(lane);
+      offsets.push_back(Tile::offset(block, within));
+      constexpr uint32_t kTileAddress = 3 * 128;
+      ASSERT_EQ(Tile::moved(kTileAddress + 2 * Tile::offset({0, 0}, within), block),
+                kTileAddress + 2 * offsets.back());
       ASSERT_EQ(shared.at(offsets.back()), (first_row + row) * Tile::kColumns + column);
     }
     ASSERT_TRUE(conflict_free(offsets, kChunk));

@@ -17,7 +17,7 @@ def test_passes(test, tmp_path):
     ("right", "wrong", "caught_by"),
     [
         ("Swizzle<kSwizzleBits, 3, 3>", "Swizzle<kSwizzleBits, 3, 4>", "SharedLayout.Ldmatrix"),
-        ("at.row < valid_rows && ", "", "TileCopy.TouchesEachElementOnce"),
+        ("row < valid_rows - own.row && ", "", "TileCopy.TouchesEachElementOnce"),
     ],
     ids=["wrong swizzle", "missing remainder predicate"],
 )

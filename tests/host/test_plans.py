@@ -32,7 +32,7 @@ def random_case(seed, capability):
     share = draw.choice([1, 1, 0.2])
     wanted = [draw.random() < share for _ in range(1 + len(shapes))]
     wanted[draw.randrange(len(wanted))] = True
-    wanted.append(attends and masks > 0 and kind == "materialised" and draw.random() < 0.5)
+    wanted += [attends and masks > m and draw.random() < 0.5 for m in range(2)]
     return description, problem, wanted, (batch, length, packed)
 
 

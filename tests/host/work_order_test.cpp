@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <limits>
 #include <set>
 #include <utility>
 
@@ -16,8 +17,20 @@ void expect_each_item_once(const WorkOrder& order) {
   for (int index = 0; index < order.size(); ++index) {
     const WorkItem item = order.item(index);
     ASSERT_TRUE(item.head >= 0 && item.head < order.heads);
-    ASSERT_TRUE(item.tile >= 0 && item.tile < order.tiles);
+    ASSERT_TRUE(item.tile >= 0 && item.tile < order.tiles.value());
     ASSERT_TRUE(seen.emplace(item.head, item.tile).second);
+  }
+}
+
+TEST(Divisor, IsExactBesideEveryKindOfMultiple) {
+  constexpr int kLargest = std::numeric_limits<int>::max();
+  for (const int value : {1, 2, 3, 7, 64, 132, 641, 65537, (1 << 30) + 1, kLargest}) {
+    const Divisor divisor(value);
+    const int last = kLargest / value * value;
+    for (const int dividend : {0, 1, value - 1, value, last - 1, last, kLargest}) {
+      EXPECT_EQ(divisor.quotient(dividend), dividend / value);
+      EXPECT_EQ(divisor.remainder(dividend), dividend % value);
+    }
   }
 }
 

@@ -119,7 +119,7 @@ def test_a_composed_layer_keeps_its_kernels(autocast):
         0.05 if autocast else 1e-5
     )  # compiled, the weights' gradients are rounded as stock's
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
-    assert {*compiled.operators()} == {"attention_forward", "layer_norm_forward", "linear_forward"}
+    assert {*compiled.operators()} == {"attention", "layer_norm_forward", "linear_forward"}
 
 
 @gpu

@@ -10,9 +10,13 @@ from torch import nn
 from support.families import EXTRAS, TASKS, families, tiny_model, twin
 from support.huggingface import inputs_for, transformers
 from support.sweep import Calls, compare
+from tileformer._conversion.huggingface.mask_structure import EVERYTHING
 
 EVERY_FAMILY = [(task, family) for task in TASKS for family in families(task)]
-CAUSAL = "llama mistral gpt2 gemma3_text gemma4_text llama4_text doge recurrent_gemma deepseek_v3"
+CAUSAL = (
+    "llama mistral gpt2 gemma2 gemma3_text gemma4_text gpt_oss granite_swa granitemoe_swa "
+    "llama4_text doge recurrent_gemma deepseek_v3"
+)
 SERVED = [
     *(("causal", family) for family in CAUSAL.split()),
     *(("seq2seq", family) for family in ("bart", "t5", "umt5")),
@@ -47,7 +51,7 @@ def test_these_families_are_served(device, task, family):
 @pytest.mark.parametrize(("task", "family"), SERVED)
 def test_the_sweep_notices_a_future_token(task, family, monkeypatch):
     monkeypatch.setattr(
-        "tileformer._conversion.huggingface.attention._read_mask", lambda *_: (None, False)
+        "tileformer._conversion.huggingface.attention._read_mask", lambda *_: (None, EVERYTHING)
     )
     with pytest.raises(AssertionError, match="unpadded: the logits differ"):
         compare(task, family, "cpu")
@@ -168,7 +172,7 @@ def test_other_models_can_ask_for_the_attention(device, family):
     assert torch.equal(ours.generate(**inputs, **options), stock.generate(**inputs, **options))
 
 
-@pytest.mark.parametrize("name", ["softcap", "s_aux", "sinks", "indices", "block_indices"])
+@pytest.mark.parametrize("name", ["indices", "block_indices"])
 def test_what_the_attention_lacks_is_refused(name):
     attend, x = transformers.AttentionInterface()["tileformer"], torch.ones(1, 1, 2, 8)
     with pytest.raises(ValueError, match=name):

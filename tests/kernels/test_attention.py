@@ -9,14 +9,13 @@ import torch.nn.functional as F
 import tileformer
 from support import replay
 from support.accuracy import (
-    HALF_DTYPES,
     assert_identical,
     awkward,
     check_function,
     run_function,
     short,
 )
-from support.kinds import each_kind
+from support.kinds import each_kind, each_tiled_kind
 from tileformer import functional
 
 pytestmark = pytest.mark.gpu
@@ -50,7 +49,7 @@ def check(tensors, mask=None, stock_mask=None, **options):
 
 @each_kind
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("size", [1, 8, 16, 20, 32, 40, 64, 80, 96, 104, 128, 160, 256])
+@pytest.mark.parametrize("size", [1, 8, 16, 20, 32, 40, 64, 80, 96, 104, 128, 136, 192, 200, 256])
 def test_head_sizes(pinned, size, causal):
     pinned.require_head_size(size)
     check(heads(pinned.dtype, 197, 197, size), is_causal=causal)
@@ -103,7 +102,7 @@ def keep_masks(length):
 
 
 @each_kind
-@pytest.mark.parametrize("size", [16, 64, 128])
+@pytest.mark.parametrize("size", [16, 64, 128, 256])
 @pytest.mark.parametrize(
     "name",
     [
@@ -118,6 +117,7 @@ def keep_masks(length):
     ],
 )
 def test_masks(pinned, name, size):
+    pinned.require_head_size(size)
     tensors, keep = heads(pinned.dtype, 333, 333, size), keep_masks(333)[name]
     check(tensors, keep)
     bias = torch.randn(keep.shape, device="cuda").masked_fill(~keep, -torch.inf)
@@ -125,6 +125,14 @@ def test_masks(pinned, name, size):
     check(tensors, bias.to(pinned.dtype))
     visible = keep & torch.ones(333, 333, dtype=torch.bool, device="cuda").tril()
     check(tensors, keep, visible, is_causal=True)
+
+
+@each_kind
+@pytest.mark.parametrize("size", [40, 64])
+def test_a_bool_mask_gives_the_bits_of_a_float_one(pinned, size, deterministic):
+    tensors, keep = heads(pinned.dtype, 333, 333, size), keep_masks(333)["right padding"]
+    masks = keep, torch.where(keep, 0.0, -torch.inf)
+    assert_identical(*(run_function(functools.partial(ours, attn_mask=m), tensors) for m in masks))
 
 
 @each_kind
@@ -199,7 +207,8 @@ def test_more_heads_than_a_grid_axis_holds(pinned):
         (197, 333, 64),
         (300, 77, 96),
         (260, 260, 128),
-        (70, 150, 256),
+        (150, 270, 160),
+        (70, 250, 256),
     ],
     ids=short,
 )
@@ -219,8 +228,9 @@ def check_dropout(tensors, causal=False):
 
 
 @each_kind
-@pytest.mark.parametrize("size", [16, 64, 80, 128])
+@pytest.mark.parametrize("size", [16, 64, 80, 128, 192, 256])
 def test_few_long_heads(pinned, size, either_order):
+    pinned.require_head_size(size)
     tensors = heads(pinned.dtype, 1100, 1100, size, count=6, key_count=3)
     check(tensors, enable_gqa=True)
     check(tensors, enable_gqa=True, is_causal=True)
@@ -229,9 +239,12 @@ def test_few_long_heads(pinned, size, either_order):
 
 
 @each_kind
-@pytest.mark.parametrize("shape", [(50, 32), (128, 64), (197, 64), (400, 128)], ids=short)
+@pytest.mark.parametrize(
+    "shape", [(50, 32), (128, 64), (197, 64), (400, 128), (170, 256)], ids=short
+)
 def test_many_heads_to_a_block(pinned, shape):
     length, size = shape
+    pinned.require_head_size(size)
     tensors = heads(pinned.dtype, length, length, size, batch=61, count=7)
     lengths = torch.randint(length + 1, (61, 1, 1, 1), device="cuda")
     check(tensors, torch.arange(length, device="cuda") < lengths)
@@ -264,11 +277,87 @@ def test_strides_change_nothing_and_runs_repeat(pinned, deterministic):
     assert_identical(run_function(ours, {k: awkward(t) for k, t in clean.items()}), expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, *HALF_DTYPES], ids=short)
-@pytest.mark.parametrize("shape", [(50, 61), (2, 1, 1, 61), (2, 3, 50, 61)], ids=short)
-def test_a_mask_gets_its_gradient(shape, dtype):
-    mask = torch.randn(shape, device="cuda").to(dtype)
-    check_function(ours, F.scaled_dot_product_attention, **heads(dtype, 50, 61, 24), mask=mask)
+@each_tiled_kind
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("causal", [False, True])
+def test_long_runs_of_plain_tiles(pinned, size, causal):
+    """The scores rise along the keys, so that each row's reference moves again and again."""
+    pinned.require_head_size(size)
+    tensors = heads(pinned.dtype, 4300, 4300, size, batch=1, count=8, key_count=2)
+    tensors["query"][:, :4, :, 0] = 4 * size**0.5
+    tensors["key"][..., 0] = torch.linspace(-3, 3, 4300, device="cuda")
+    check(tensors, is_causal=causal, enable_gqa=True)
+
+
+@each_tiled_kind
+@pytest.mark.parametrize(
+    "shape", [(1, 9000, 64), (1, 5000, 8), (3, 4100, 128), (70, 6000, 200)], ids=short
+)
+def test_few_queries_over_many_keys(pinned, shape):
+    pinned.require_head_size(shape[2])
+    tensors = heads(pinned.dtype, *shape, count=6, key_count=2)
+    check(tensors, enable_gqa=True)
+    check(tensors, enable_gqa=True, is_causal=True)
+    lengths = torch.randint(shape[1], (2, 6, 1, 1), device="cuda")
+    lengths[0, :2, 0, 0] = torch.tensor([0, 1])
+    check(tensors, torch.arange(shape[1], device="cuda") < lengths, enable_gqa=True)
+    check_dropout(heads(pinned.dtype, *shape))
+
+
+@each_tiled_kind
+@pytest.mark.parametrize("counts", [(32, 1), (14, 2)], ids=short)
+@pytest.mark.parametrize("size", [20, 128])
+def test_few_key_heads(pinned, counts, size, either_order):
+    check(heads(pinned.dtype, 700, 650, size, 2, *counts), enable_gqa=True, is_causal=True)
+
+
+def test_deterministic_mode_repeats_on_one_long_sequence(deterministic):
+    tensors = heads(torch.bfloat16, 5000, 5000, 64, batch=1, count=4, key_count=2)
+    for causal in (False, True):
+        attend = functools.partial(ours, is_causal=causal, enable_gqa=True)
+        assert_identical(run_function(attend, tensors), run_function(attend, tensors))
+
+
+@each_kind
+@pytest.mark.parametrize("size", [24, 100])
+@pytest.mark.parametrize(
+    "shape",
+    [(150, 161), (3, 150, 161), (2, 1, 150, 161), (2, 1, 1, 161), (161,), (2, 3, 150, 161)],
+    ids=short,
+)
+def test_a_mask_gets_its_gradient(pinned, shape, size):
+    tensors = heads(pinned.dtype, 150, 161, size)
+    mask = torch.randn(shape, device="cuda").masked_fill(
+        torch.arange(161, device="cuda") < 70, -torch.inf
+    )
+
+    def stock(query, key, value, mask):
+        return F.scaled_dot_product_attention(query, key, value, mask.expand(2, 3, 150, 161))
+
+    check_function(ours, stock, **tensors, mask=mask.to(pinned.dtype))
+    factors = replay.dropout_factors("attention", 0.2, replay.next_seed(), (2, 3, 150, 161))
+    check_function(
+        functools.partial(ours, dropout_p=0.2, is_causal=True),
+        functools.partial(replay.attention_with(factors), is_causal=True),
+        **tensors,
+        mask=mask,
+    )
+
+
+@each_tiled_kind
+def test_what_is_added_to_whole_rows_has_no_gradient(pinned):
+    for keys in (1, 40):
+        tensors = heads(pinned.dtype, 30, keys, 16) | {"mask": torch.randn(30, 1, device="cuda")}
+        assert not run_function(ours, tensors)["mask"].any()
+
+
+def test_a_masks_gradient_takes_no_room_for_scores(one_thread):
+    tensors = heads(torch.bfloat16, 1024, 1024, 32, batch=16, count=2)
+    tensors["mask"] = torch.randn(2, 1024, 1024, device="cuda", dtype=torch.bfloat16)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run_function(ours, tensors)
+    assert torch.cuda.max_memory_allocated() - before < 16 * tensors["mask"].nbytes / 2
 
 
 def test_heads_wider_than_the_tiles_and_rows_wider_than_a_team():

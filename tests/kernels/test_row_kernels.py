@@ -20,7 +20,7 @@ from tileformer import _C, functional
 
 # Around each change of team: a quad, a warp, whole warps, a row wider than a team.
 SHAPES = [(3, 1), (37, 7), (70, 32), (33, 100), (129, 256), (65, 264), (1301, 768), (19, 1001)]
-SHAPES += [(301, 4096), (9, 4104), (1100, 4099), (3, 50001), (0, 64)]
+SHAPES += [(301, 4096), (9, 4104), (700, 12288), (1100, 4099), (3, 50001), (0, 64)]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=short)
 each_shape = pytest.mark.parametrize("shape", SHAPES, ids=short)
 
@@ -79,6 +79,33 @@ def test_softmax_along_any_axis(device, dim):
     x = torch.randn(5, 9, 13, device=device)
     check_function(lambda x: functional.softmax(x, dim), lambda x: F.softmax(x, dim), x=x)
     assert functional.softmax(x, dim).is_contiguous()
+
+
+@pytest.mark.gpu
+@each_dtype
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1001, 2, 1),
+        (77, 13, 1),
+        (9, 3, 1),
+        (33, 877, 1),
+        (33, 301, 1),
+        (33, 1027, 1),
+        (47, 5599, 2),
+        (3, 151_937, 1),
+        (300, 5001, 1),
+        (5, 21, 1000),
+        (3, 700, 45),
+        (1, 40_000, 3),
+        (2, 3, 2),
+    ],
+    ids=short,
+)
+def test_softmax_of_narrow_wide_and_strided_lines(shape, dtype):
+    x = 3 * torch.randn(shape, device="cuda", dtype=dtype)
+    x[0, : shape[1] // 2] = -torch.inf
+    check_function(lambda x: functional.softmax(x, 1), lambda x: F.softmax(x, 1), x=x)
 
 
 def test_softmax_of_special_values_is_stocks(device):

@@ -10,7 +10,7 @@ from support.accuracy import assert_accurate, differentiate
 from support.layers import PRECISIONS
 from support.plans import random_description
 from tileformer._blocks.call import Layers
-from tileformer._blocks.description import FeedForward, projections, to_text
+from tileformer._blocks.description import Attention, FeedForward, projections, to_text
 from tileformer._blocks.reference import Reference
 from tileformer._ops.masks import Masks
 
@@ -45,6 +45,8 @@ def test_a_random_description(seed):
     for name, shape in shapes.items():
         values[name] = torch.randn(shape, device="cuda") * (shape[-1] ** -0.5 if shape[1:] else 0.7)
     frozen = set(draw.sample([*values], draw.choice([0, 0, len(values) // 2])))
+    if seed % 3 == 0 and any(isinstance(block.branch, Attention) for block in description.blocks):
+        values["bias"] = torch.randn(1, draw.choice([1, heads]), length, length, device="cuda")
     # A key's bias has no gradient but rounding, so it is judged with the query's and the value's.
     biases = [p.biases for p in projections(description) if len(p.biases) > 1]
     frozen -= {names[-1] for names in biases}
@@ -55,18 +57,22 @@ def test_a_random_description(seed):
             n: v.to(dtype).to(as_dtype).requires_grad_(n not in frozen) for n, v in values.items()
         }
         x, tensors = leaves["input"], {name: leaves[name] for name in shapes}
-        found = differentiate(function(x, tensors), leaves)
+        found = differentiate(
+            function(x, tensors, masks._replace(general=leaves.get("bias"))), leaves
+        )
         for names in biases:
             found[names[-1]] = torch.cat([found.pop(name) for name in names if name in found])
         return found
 
-    def kernels(x, tensors):
+    def kernels(x, tensors, masks):
         texts, batch_first = [to_text(description)], description.batch_first
         with torch.autocast("cuda", autocast, enabled=autocast is not None):
             return Layers(texts, [[*tensors.values()]], batch_first, masks, kind).run(x)
 
     def reference(cast):
-        return lambda x, tensors: Reference(description, tensors, masks, cast, dropout_seed)(x)
+        return lambda x, tensors, masks: Reference(description, tensors, masks, cast, dropout_seed)(
+            x
+        )
 
     ours = results(kernels, dtype)
     peer, exact = results(reference(autocast), dtype), results(reference(None), torch.float64)

@@ -29,6 +29,13 @@ def attention(kind, dropout, mask):
     return heads(9), heads(11), heads(11), None, mask, seed, kind, None, dropout, False, False
 
 
+def variant():
+    starts = torch.tensor([0, 4, 9], dtype=torch.int32, device="cuda")
+    packed = (leaf(1, 9, 3, 16).detach().transpose(1, 2).requires_grad_() for _ in range(3))
+    inputs = *packed, None, None, leaf(3, dtype=torch.float32), starts, starts, None
+    return *inputs, "portable", None, 0.0, False, 2, 0, True, 3.0, 5, 5
+
+
 def arguments_of(layer, kind, mask=None):
     reading, tensors = read(layer, describe)
     return [*tensors], None, mask, reading.text, kind, False, False, None
@@ -39,9 +46,9 @@ def whole_layer():
     return leaf(2, 9, 64, dtype=torch.float32), *arguments, 0
 
 
-def masked_layer():
+def masked_layer(kind):
     layer = our_layer("cuda", torch.bfloat16, 160)
-    return leaf(2, 9, 160), *arguments_of(layer, "materialised", leaf(1, 1, 9, 9)), 0
+    return leaf(2, 9, 160), *arguments_of(layer, kind, leaf(1, 1, 9, 9)), 0
 
 
 def layer_forward():
@@ -60,15 +67,18 @@ def layer_backward():
 # The other backward operators are checked as part of their forwards' gradients.
 CASES = {
     "layer": whole_layer,
-    "layer-masked": masked_layer,
+    "layer-materialised": lambda: masked_layer("materialised"),
+    "layer-tiled": lambda: masked_layer("portable"),
     "layer_inference": layer_forward,
     "layer_forward": layer_forward,
     "layer_backward": layer_backward,
-    "attention_forward-tiled": lambda: attention("portable", 0.25, None),
+    "attention": variant,
+    "attention_forward-tiled": lambda: attention("portable", 0.25, leaf(1, 3, 9, 11)),
     "attention_forward-materialised": lambda: attention("materialised", 0.25, leaf(1, 3, 9, 11)),
     "layer_norm_forward": lambda: (leaf(3, 5, 24), leaf(24), None, 1e-5),
     "linear_forward": lambda: (leaf(3, 5, 24), leaf(7, 24), leaf(7)),
     "batched_product": lambda: (leaf(2, 3, 8, 5), True, leaf(2, 3, 7, 8), True, 0.5),
+    "softmax": lambda: (leaf(3, 5, 24), 1),
     "softmax_forward": lambda: (leaf(3, 5, 24),),
     "to_heads": lambda: (leaf(3, 5, 24), 2, 3, leaf(24)),
     "to_tokens": lambda: (leaf(3, 2, 4, 5, 8),),
@@ -84,6 +94,17 @@ def test_opcheck(case):
     operator = getattr(ops, case.split("-")[0]).default
     outcomes = torch.library.opcheck(operator, CASES[case](), test_utils=checks)
     assert {*outcomes.values()} == {"SUCCESS"}
+
+
+def test_the_released_backward_still_gives_the_scores_gradient():
+    arguments = attention("materialised", 0.25, leaf(2, 3, 9, 11))
+    out, probs, dropped = ops.attention_forward(*arguments)
+    grad = torch.randn_like(out)
+    expected = torch.autograd.grad(out, (*arguments[:3], arguments[4]), grad)
+    with torch.no_grad():
+        results = None, probs, dropped
+        found = ops.attention_backward(grad, None, *arguments[:6], *results, *arguments[6:], True)
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
 
 
 @each_route

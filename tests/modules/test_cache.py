@@ -276,3 +276,19 @@ def test_nan_in_the_padding_stays_out(device, options):
             padded = (t.masked_fill(padding[..., None, None], junk) for t in draw(device, tokens))
             outputs.append(cache.attend(*padded, padding=padding))
     assert torch.equal(torch.cat(outputs[:2], 1), torch.cat(outputs[2:], 1))
+
+
+@pytest.mark.gpu
+@each_format
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_long_chunk_runs_on_tiles_with_the_same_result(options, padded, monkeypatch):
+    cache = filled("cuda", 40, 4500, **options)
+    cache.append(*(torch.nan * x for x in draw("cuda", 2400)[1:]))
+    cache.truncate(int32([40, 37, 1], "cuda"))
+    other, chunk = copy.deepcopy(cache), draw("cuda", 2000)
+    padding = (torch.rand(3, 2000, device="cuda") < 0.2) if padded else None
+    with monkeypatch.context() as patch:
+        patch.setattr("tileformer._C.decode_attention", lambda *_: pytest.fail("not on tiles"))
+        tiled = cache.attend(*chunk, padding=padding)
+    monkeypatch.setattr("tileformer._decoding.layer_cache.is_long_chunk", lambda *_: False)
+    torch.testing.assert_close(tiled, other.attend(*chunk, padding=padding), atol=0.03, rtol=0.02)

@@ -181,8 +181,6 @@ def flops(module, x, passes):
 @pytest.mark.parametrize("passes", ["f", "fb"])
 def test_flops_are_counted_as_stocks(name, passes):
     ours, stock = (flops(module, tokens("cuda"), passes) for module in twins(name, "cuda")[::-1])
-    if name == "learned mask" and passes == "fb":  # stock computes its scores again, and we do not
-        stock -= 2 * 3 * 10 * 10 * 32
     assert ours == stock > 0
 
 

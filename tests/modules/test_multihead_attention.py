@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import tileformer
 from support.layers import PRECISIONS, check_module, converted, padding_mask, randomised
 
 VARIANTS = {
@@ -86,3 +87,27 @@ def test_mismatched_inputs_are_named(device):
         module(x, x, x[:4])
     with pytest.raises(AssertionError, match="key has shape"):
         module(x, x[..., :8], x)
+
+
+@pytest.mark.parametrize("averages", [False, True])
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+def test_weights_without_gradients_come_from_tiles(precision, averages, dropout, device):
+    dtype, autocast = precision
+    module = converted(randomised(nn.MultiheadAttention(480, 6, dropout, device=device)).to(dtype))
+    x, memory = (torch.randn(n, 3, 480, device=device, dtype=dtype) for n in (70, 133))
+    masks = padding_mask([133, 5, 64], 133, device), True, torch.rand(70, 133, device=device) < 0.1
+
+    def run(kind):
+        torch.manual_seed(1)
+        with (
+            torch.no_grad(),
+            torch.autocast(device, autocast, enabled=autocast is not None),
+            tileformer.use_attention(kind),  # under strict, this raises if tiles do not serve
+        ):
+            return module(x, memory, memory, *masks, averages)
+
+    (output, weights), (expected_output, expected) = run("portable"), run("materialised")
+    eps = torch.finfo(autocast or dtype).eps
+    torch.testing.assert_close(weights, expected, rtol=max(2 * eps, 1e-4), atol=1e-7)
+    assert (output - expected_output).norm() < 8 * eps * expected_output.norm()
+    assert weights.is_contiguous()

@@ -84,10 +84,9 @@ def test_obstacles_on_a_gpu(pretend_gpu):
 @pytest.mark.parametrize(
     ("dtype", "call", "reason"),
     [
-        (torch.float32, AttentionCall(129, ()), "over 128 in float32"),
-        (torch.float16, AttentionCall(264, ()), "head size"),
-        (torch.float16, AttentionCall(64, (), need_weights=True), "need_weights"),
-        (torch.float16, AttentionCall(64, [torch.ones(1, requires_grad=True)]), "gradient"),
+        (torch.float32, AttentionCall(129), "over 128 in float32"),
+        (torch.float16, AttentionCall(264), "head size"),
+        (torch.float16, AttentionCall(64, need_weights=True), "need_weights"),
     ],
 )
 def test_what_tiled_attention_cannot_serve(pretend_gpu, dtype, call, reason):
@@ -103,16 +102,14 @@ def test_what_tiled_attention_cannot_serve(pretend_gpu, dtype, call, reason):
 @pytest.mark.parametrize("kind", ["portable", "materialised"])
 def test_use_attention_pins_the_kind(pretend_gpu, kind):
     with tileformer.use_attention(kind):
-        assert (
-            paths.choose(torch.ones(1).half(), attention=AttentionCall(256, ())).attention == kind
-        )
+        assert paths.choose(torch.ones(1).half(), attention=AttentionCall(256)).attention == kind
 
 
-def test_hopper_kernels_need_their_gpu_and_head_size(pretend_gpu, monkeypatch):
+def test_hopper_kernels_need_their_gpu(pretend_gpu, monkeypatch):
     def kind_for(size):
-        return paths.choose(torch.ones(1).half(), attention=AttentionCall(size, ())).attention
+        return paths.choose(torch.ones(1).half(), attention=AttentionCall(size)).attention
 
-    assert [kind_for(128), kind_for(136)] == ["hopper", "portable"]
+    assert [kind_for(128), kind_for(256)] == ["hopper", "hopper"]
     monkeypatch.setattr(extension, "is_hopper", lambda index: False)
     assert kind_for(64) == "portable"
     with (
@@ -130,7 +127,7 @@ def test_float32_has_one_tiled_kind_which_meets_either_pin(
 ):
     monkeypatch.setattr(extension, "is_hopper", lambda index: is_hopper)
     with tileformer.strict(), tileformer.use_attention(kind):
-        assert paths.choose(torch.ones(1), attention=AttentionCall(128, ())).attention == "portable"
+        assert paths.choose(torch.ones(1), attention=AttentionCall(128)).attention == "portable"
 
 
 def test_use_attention_names_the_kinds():

@@ -105,7 +105,8 @@ def run_reading_gate(stock, x, autocast=None, skip_padding=False, **arguments):
     if "gates" not in buffers:
         trace = buffers["hidden"].view(autocast or x.dtype)
     else:  # a narrow block's bits, [words, tokens]
-        trace = buffers["gates"].view(torch.int32).view(-1, arguments_of_call[0][..., 0].numel())
+        words, tokens = buffers["gates"].view(torch.int32), arguments_of_call[0][..., 0].numel()
+        trace = words.view(-1 if tokens else hidden, tokens)
         bits = trace.T[..., None] >> torch.arange(32, dtype=torch.int32, device=x.device) & 1
         trace = bits.flatten(1)[:, :hidden]
     places = replay.Places(stock, x, arguments["src_key_padding_mask"] if skip_padding else None)

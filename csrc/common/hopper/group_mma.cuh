@@ -41,8 +41,8 @@ class SharedOperand {
       : low_(shared_address(tile) / kVectorBytes + Geometry::start(first, 0) +
              static_cast<uint32_t>(Geometry::kFixedBits)) {}
 
-  __device__ __forceinline__ uint64_t slice(int k) const {
-    return Geometry::kFixedBits >> 32 << 32 | (low_ + Geometry::start(0, k));
+  __device__ __forceinline__ uint64_t slice(int k, int further = 0) const {
+    return Geometry::kFixedBits >> 32 << 32 | (low_ + Geometry::start(further, k));
   }
 
  private:
@@ -80,17 +80,36 @@ struct RegisterOperand {
     }
   }
 
-  // To the warp's 16 rows of a tile, from `first` on.
+  // From the warp's 16 rows of a tile. The first column is a multiple of kColumns.
+  template <class Tile>
+  __device__ __forceinline__ void load(const T* tile, TileCoordinate first) {
+    for_each_slice<Tile>(tile, first, [](OperandSlice<kWarpRows>& a, uint32_t address) {
+      asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(a.atom(0, 0)), "=r"(a.atom(0, 1)), "=r"(a.atom(0, 2)), "=r"(a.atom(0, 3))
+                   : "r"(address)
+                   : "memory");
+    });
+  }
+
+  // And to them.
   template <class Tile>
   __device__ __forceinline__ void store(T* tile, TileCoordinate first) {
+    for_each_slice<Tile>(tile, first, [](OperandSlice<kWarpRows>& a, uint32_t address) {
+      asm volatile(
+          "stmatrix.sync.aligned.x4.m8n8.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(a.atom(0, 0)),
+          "r"(a.atom(0, 1)), "r"(a.atom(0, 2)), "r"(a.atom(0, 3)), "r"(address)
+          : "memory");
+    });
+  }
+
+  template <class Tile, class Visit>
+  __device__ __forceinline__ void for_each_slice(const T* tile, TileCoordinate at, Visit visit) {
+    static_assert(Tile::kPanel % kColumns == 0 || kColumns % Tile::kPanel == 0);
+    const uint32_t first =
+        cute::cast_smem_ptr_to_uint(tile + Tile::offset(at, matrices_down_first(lane_index())));
 #pragma unroll
-    for (int k = 0; k < kColumns; k += kSliceDepth) {
-      OperandSlice<kWarpRows>& a = slices[k / kSliceDepth];
-      const int offset =
-          Tile::offset({first.row, first.column + k}, matrices_down_first(lane_index()));
-      cute::SM90_U32x4_STSM_N::copy(a.atom(0, 0), a.atom(0, 1), a.atom(0, 2), a.atom(0, 3),
-                                    *reinterpret_cast<cute::uint128_t*>(tile + offset));
-    }
+    for (int k = 0; k < kColumns; k += kSliceDepth)
+      visit(slices[k / kSliceDepth], Tile::moved(first, {0, k}));
   }
 };
 
@@ -112,14 +131,15 @@ __device__ __forceinline__ void await_products(Registers&... finished) {
   (pin(finished), ...);
 }
 
-template <class Atom, int kColumns, class... Operands>
+// On kWidth of the result's columns, from kFirst on.
+template <class Atom, int kWidth, int kFirst = 0, int kColumns, class... Operands>
 __device__ __forceinline__ void issue(GroupResult<kColumns>& result, bool accumulate,
                                       const Operands&... operands) {
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    Atom::fma(operands..., result.atom(0, kIndex / 4, kIndex % 4)...,
+    Atom::fma(operands..., result.atom(0, kFirst / kChunk + kIndex / 4, kIndex % 4)...,
               accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
   }
-  (std::make_integer_sequence<int, kColumns / 2>{});
+  (std::make_integer_sequence<int, kWidth / 2>{});
 }
 
 template <int kColumns>
@@ -134,23 +154,29 @@ __device__ __forceinline__ void issue_from_shared(GroupResult<kColumns>& result,
       decltype(gmma::ss_op_selector<E, E, float, AtomShape<kColumns>, A::kMajor, B::kMajor>());
 #pragma unroll
   for (int k = 0; k < kDepth; k += kSliceDepth) {
-    issue<Atom>(result, accumulate || k > 0, a.slice(k), b.slice(k));
+    issue<Atom, kColumns>(result, accumulate || k > 0, a.slice(k), b.slice(k));
   }
 }
 
-// The same with operand A in registers.
-template <int kColumns, class T, int kDepth, class B>
+// The same with operand A in registers. ptxas wants one instruction's registers to fit in those
+// that a thread has at launch, so a wide result may have to go in two halves.
+template <bool kInHalves = false, int kColumns, class T, int kDepth, class B>
 __device__ __forceinline__ void issue_from_registers(GroupResult<kColumns>& result,
                                                      RegisterOperand<T, kDepth>& a, const B& b,
                                                      bool accumulate) {
   using E = CuteType<T>;
+  constexpr int kWidth = kInHalves ? kColumns / 2 : kColumns;
   using Atom =
-      decltype(gmma::rs_op_selector<E, E, float, AtomShape<kColumns>, gmma::Major::K, B::kMajor>());
+      decltype(gmma::rs_op_selector<E, E, float, AtomShape<kWidth>, gmma::Major::K, B::kMajor>());
 #pragma unroll
   for (int k = 0; k < kDepth; k += kSliceDepth) {
     OperandSlice<kWarpRows>& slice = a.slices[k / kSliceDepth];
-    issue<Atom>(result, accumulate || k > 0, slice.atom(0, 0), slice.atom(0, 1), slice.atom(0, 2),
-                slice.atom(0, 3), b.slice(k));
+    const auto from = [&]<int kFirst>() {
+      issue<Atom, kWidth, kFirst>(result, accumulate || k > 0, slice.atom(0, 0), slice.atom(0, 1),
+                                  slice.atom(0, 2), slice.atom(0, 3), b.slice(k, kFirst));
+    };
+    from.template operator()<0>();
+    if constexpr (kInHalves) from.template operator()<kWidth>();
   }
 }
 
@@ -164,13 +190,13 @@ __device__ __forceinline__ void start_product(GroupResult<kColumns>& result, con
 }
 
 // Starts result += a @ b.
-template <int kColumns, class T, int kDepth, class B>
+template <bool kInHalves = false, int kColumns, class T, int kDepth, class B>
 __device__ __forceinline__ void start_adding(GroupResult<kColumns>& result,
                                              RegisterOperand<T, kDepth>& a, const B& b) {
   pin(a);
   pin(result);
   cute::warpgroup_arrive();
-  issue_from_registers(result, a, b, true);
+  issue_from_registers<kInHalves>(result, a, b, true);
   cute::warpgroup_commit_batch();
 }
 

@@ -44,12 +44,42 @@ class Barrier {
         : "memory");
   }
 
+  // Whether `wait` would pass. Asked early, its answer arrives while other work goes on.
+  __device__ __forceinline__ bool test(uint32_t parity) {
+    uint32_t passes;
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+        "selp.b32 %0, 1, 0, done; }"
+        : "=r"(passes)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return passes;
+  }
+
   __device__ __forceinline__ uint64_t* word() { return &word_; }
 
  private:
   __device__ __forceinline__ uint32_t address() { return cute::cast_smem_ptr_to_uint(&word_); }
 
   uint64_t word_;
+};
+
+// A wait in two halves. Shared memory answers only after the products that a warp has started, so
+// the question is best asked before them.
+class EarlyWait {
+ public:
+  __device__ __forceinline__ EarlyWait(Barrier& barrier, uint32_t parity)
+      : barrier_(barrier), parity_(parity), has_passed_(barrier.test(parity)) {}
+
+  __device__ __forceinline__ void finish() const {
+    if (__builtin_expect(!has_passed_, false)) barrier_.wait(parity_);
+  }
+
+ private:
+  Barrier& barrier_;
+  uint32_t parity_;
+  bool has_passed_;
 };
 
 // After the barriers are initialised, and before the block or cluster synchronises.
@@ -74,6 +104,11 @@ class Ring {
     __device__ __forceinline__ void advance() {
       if (++stage == kStages) stage = 0, lap ^= 1;
     }
+
+    __device__ __forceinline__ Position next() const {
+      Position after = *this;
+      return after.advance(), after;
+    }
   };
 
   __device__ __forceinline__ void initialise(int fillers, int users) {
@@ -90,6 +125,9 @@ class Ring {
   // On the first lap this passes at once.
   __device__ __forceinline__ void await_empty(Position at) { empty(at).wait(at.lap ^ 1); }
   __device__ __forceinline__ void await_full(Position at) { full(at).wait(at.lap); }
+
+  __device__ __forceinline__ EarlyWait ask_empty(Position at) { return {empty(at), at.lap ^ 1}; }
+  __device__ __forceinline__ EarlyWait ask_full(Position at) { return {full(at), at.lap}; }
 
   // By every thread that uses the stage. One arrival a warp would do, but racecheck cannot follow
   // it.

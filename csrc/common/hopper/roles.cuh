@@ -19,6 +19,34 @@ __device__ __forceinline__ void set_register_count() {
   }
 }
 
+// The block's first kGroups warpgroups go round in turn. Left to themselves, they share the tensor
+// cores evenly, finish together, and then all leave them idle.
+template <int kGroups>
+class Turns {
+ public:
+  __device__ __forceinline__ explicit Turns(int group) : group_(group) {
+    if (group == kGroups - 1) pass();
+  }
+
+  __device__ __forceinline__ void take() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(kFirstBarrier + group_), "n"(2 * kGroupThreads));
+  }
+
+  __device__ __forceinline__ void pass() const {
+    const int next = group_ == kGroups - 1 ? 0 : group_ + 1;
+    asm volatile("bar.arrive %0, %1;" ::"r"(kFirstBarrier + next), "n"(2 * kGroupThreads));
+  }
+
+  // After as many turns in every group.
+  __device__ __forceinline__ void finish() const {
+    if (group_ == 0) take();
+  }
+
+ private:
+  static constexpr int kFirstBarrier = 1;  // __syncthreads has 0
+  int group_;
+};
+
 // A kernel without static shared memory gets its dynamic share at a multiple of 1024 bytes, which
 // the swizzle needs.
 template <class Storage>

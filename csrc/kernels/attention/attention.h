@@ -1,11 +1,15 @@
 // Tiled attention, which never stores the scores:
 //
-//   out = dropout(softmax(scale * query @ key^T + masks)) @ value
+//   out = dropout(softmax(cap(scale * query @ key^T) + masks)) @ value
 //
-// A query with no visible key gets zeros.
+// where cap(x) is softcap * tanh(x / softcap), or x. A head's sink is one more logit in each of its
+// softmaxes, which has no value. A query with no visible key gets zeros.
 #pragma once
 
 #include <cuda_runtime_api.h>
+
+#include <cmath>
+#include <numbers>
 
 #include "common/dropout.h"
 #include "common/dtype.h"
@@ -32,6 +36,7 @@ struct SequenceAxis {
   // starts[b + 1], and batch strides are not used. Null otherwise.
   const int32_t* starts = nullptr;
   int packed_rows = 0;  // starts[batch]
+  bool packed = false;  // known before `starts` is
 };
 
 // What a mask holds in each square of kMaskCell scores, so that a kernel can skip a tile, or skip
@@ -40,18 +45,21 @@ constexpr int kMaskCell = 64;
 enum MaskCellFlag : uint8_t { kSomeVisible = 1, kSomeBiased = 2 };
 
 struct MaskSummary {
-  uint8_t* cells = nullptr;  // contiguous [batch, heads, query_cells, key_cells]
+  uint8_t* cells = nullptr;  // contiguous [batch, heads, query_cells, key_cells]; or null
   int batch = 1;
   int heads = 1;
   int query_cells = 1;
   int key_cells = 1;
 };
 
-// probability = 2^((score - largest) * score_unit - log2_total). The two are kept apart because
+// probability = 2^((score - reference) * score_unit - log2_total). The two are kept apart because
 // next to a huge mask value, log2_total would vanish from their sum.
 struct alignas(8) SoftmaxStatistics {
-  float largest;
-  float log2_total;
+  float reference;   // a score near the largest
+  float log2_total;  // 0 if that score has all the weight
+
+  // Of a query that sees nothing, or does not exist: every probability is 0.
+  TILEFORMER_HOST_DEVICE static SoftmaxStatistics empty() { return {0.F, INFINITY}; }
 };
 
 struct AttentionParams {
@@ -68,10 +76,49 @@ struct AttentionParams {
   HeadTensor value;
   HeadTensor out;
   float scale = 1.F;
+  float softcap = 0.F;           // 0 for none. With a cap, any mask is a bool one.
+  const float* sinks = nullptr;  // [heads]
   Masking masking;
   MaskSummary summaries[kMaskCount];
   Dropout dropout;  // its rows are [batch, heads, queries.length], and its columns the keys
-  SoftmaxStatistics* statistics = nullptr;  // [batch, heads, queries.length]; null in inference
+  SoftmaxStatistics* statistics = nullptr;  // see first_statistic; null in inference
+  // A forward can deal a head's keys out to so many blocks. `out` and `statistics` then
+  // have that many heads for each, which are merged afterwards: see partial_results.h.
+  int key_splits = 1;
+  // These two are for `choose_units` to set. The second takes a difference of scores, as
+  // HeadMasking leaves them, to a power of two.
+  bool scales_first = false;
+  float score_unit = 0.F;
+
+  // Scores stay unscaled where a positive scale can join the exponential's own factor. With a cap
+  // or a bias they cannot, and they stay in natural units: finfo.min times log2(e) would overflow.
+  // A bool mask must give the same bits as a bias, which unscaled scores do only for a power of
+  // two.
+  void choose_units(bool has_masks) {
+    constexpr float kLeastScale = 1e-20F;  // a sink is divided by it
+    int exponent = 0;
+    const bool is_exact = std::frexp(scale, &exponent) == 0.5F;
+    scales_first = softcap != 0.F || masking.has_biases() || (has_masks && !is_exact) ||
+                   !(scale > kLeastScale);
+    score_unit = std::numbers::log2e_v<float> * (scales_first ? 1.F : scale);
+  }
+
+  // A head's sink among those scores, or -inf.
+  TILEFORMER_HOST_DEVICE float sink_score(int head) const {
+    if (sinks == nullptr) return -INFINITY;
+    return scales_first ? sinks[head] : sinks[head] / scale;
+  }
+
+  // See first_query_tile.
+  int64_t query_tiles(int tile) const {
+    return heads * (queries.packed ? int64_t{queries.packed_rows} / tile + batch
+                                   : int64_t{batch} * ceil_div(queries.length, tile));
+  }
+
+  int64_t query_rows() const {
+    return int64_t{heads} *
+           (queries.packed ? queries.packed_rows : int64_t{batch} * queries.length);
+  }
 };
 
 // What the backward needs per query: grad_score = prob * (grad_prob * grad_factor - expected_grad).
@@ -94,8 +141,11 @@ struct AttentionBackwardParams {
   HeadTensor grad_query;
   HeadTensor grad_key;
   HeadTensor grad_value;
-  // The portable kernels' scratch, [batch, heads, queries.length].
-  QueryTerms* query_terms = nullptr;
+  // So many query heads add to each head of grad_key and grad_value. If that is fewer than share a
+  // key head, these are partial gradients, which are summed afterwards.
+  int heads_per_share = 1;
+
+  TILEFORMER_HOST_DEVICE int shares() const { return forward.heads / heads_per_share; }
 };
 
 // The shape of the summary that mask `index` needs; the caller allocates its cells.
@@ -104,14 +154,4 @@ MaskSummary mask_summary_shape(const AttentionParams& params, int index);
 // Fills the summaries. Both passes read them.
 void launch_mask_summaries(const AttentionParams& params, cudaStream_t stream);
 
-// The kernels on mma.sync, for compute capability 8.0 and later.
-namespace portable {
-
-void launch_forward(const AttentionParams& params, cudaStream_t stream);
-
-// The backward is these two, in this order.
-void launch_query_gradient(const AttentionBackwardParams& params, cudaStream_t stream);
-void launch_key_gradient(const AttentionBackwardParams& params, cudaStream_t stream);
-
-}  // namespace portable
 }  // namespace tileformer

@@ -1,5 +1,8 @@
-// Everything that hides or biases scores in a tile: masks, causality and the ends of the sequence.
+// Everything that changes or hides scores in a tile: the cap, masks, the band and the sequence's
+// end.
 #pragma once
+
+#include <numeric>
 
 #include "common/fragments.cuh"
 #include "common/math.cuh"
@@ -13,42 +16,32 @@ namespace tileformer {
 using TileNeeds = int;
 constexpr TileNeeds kSkipTile = -1;
 
-class HeadMasking {
+// The slope of the cap at a score as `apply` leaves it: 1 without a cap, or 0 if it is hidden.
+class CapSlope {
+ public:
+  __device__ __forceinline__ explicit CapSlope(const AttentionParams& p)
+      : inverse_cap_(p.softcap == 0.f ? 0.f : fast_reciprocal(p.softcap)) {}
+
+  __device__ __forceinline__ float operator()(float score) const {
+    const float tanh = score * inverse_cap_;
+    return fmaxf(fmaf(-tanh, tanh, 1.f), 0.f);
+  }
+
+ private:
+  float inverse_cap_;
+};
+
+// For a kernel whose results are of type T.
+template <class T>
+class HeadMasking : public BandLimits {
  public:
   __device__ __forceinline__ HeadMasking(const AttentionParams& p, int batch, int head, int queries,
                                          int keys)
-      : p_(p), batch_(batch), head_(head), queries_(queries), keys_(keys) {}
+      : BandLimits(p.masking.band, queries, keys), p_(p), batch_(batch), head_(head) {}
 
-  // Scores stay unscaled where a positive scale can join the exponential's own factor. With masks
-  // they cannot, and they stay in natural units: finfo.min times log2(e) would overflow.
-  __device__ __forceinline__ static bool scales_first(const AttentionParams& p) {
-    return p.masking.has_masks() || !(p.scale > 0.f);
-  }
-
-  // The factor that takes a difference of scores, as `apply` leaves them, to a power of two.
-  __device__ __forceinline__ static float score_unit(const AttentionParams& p) {
-    return scales_first(p) ? kLog2E : p.scale * kLog2E;
-  }
-
-  // Causality leaves queries before `end_query` no key from here on.
-  __device__ __forceinline__ int end_key(int end_query) const {
-    return p_.masking.causal ? min(keys_, end_query + p_.masking.causal_offset) : keys_;
-  }
-
-  // Causality leaves keys from `first_key` on no query before this one.
-  __device__ __forceinline__ int first_query(int first_key) const {
-    return p_.masking.causal ? max(0, first_key - p_.masking.causal_offset) : 0;
-  }
-
-  // For queries from `first_query` on, `apply` changes no score of an existing key before this one.
-  __device__ __forceinline__ int end_of_plain_keys(int first_query) const {
-    if (scales_first(p_)) return 0;
-    return p_.masking.causal ? first_query + p_.masking.causal_offset + 1 : INT_MAX;
-  }
-
-  // Whether any of these scores exists and survives causality.
-  __device__ __forceinline__ bool reaches(Span queries, Span keys) const {
-    return queries.begin < queries_ && keys.begin < end_key(queries.end);
+  // Whether `apply` would change none of these scores, as far as they exist.
+  __device__ __forceinline__ bool is_plain(Span queries, Span keys, TileNeeds needs) const {
+    return needs == 0 && !p_.scales_first && covers(queries, keys);
   }
 
   __device__ __forceinline__ TileNeeds needs(Span queries, Span keys) const {
@@ -65,80 +58,132 @@ class HeadMasking {
 
   // `scores` are a warp's, from (first_row, first_column) on. Its rows are queries, or keys if
   // kTransposed. Queries past the end may be left as they are: their results are never stored.
-  template <bool kTransposed, class Scores>
+  // A kernel that is cramped for registers reads masks in a slower way.
+  template <bool kTransposed, bool kIsCramped = false, class Scores>
   __device__ __forceinline__ void apply(Scores& scores, int first_row, int first_column,
                                         TileNeeds needs) const {
+    constexpr int kReads = kIsCramped ? 8 : 16;  // that a lane has under way at once
+    constexpr bool kInPairs = !kTransposed && !kIsCramped;
     const unsigned lane = lane_index();
-    const int rows = kTransposed ? keys_ : queries_;
-    const int columns = kTransposed ? queries_ : keys_;
-    if (scales_first(p_)) {
+    if (__builtin_expect(p_.softcap != 0.f, false)) {
+      const float factor = __fdividef(p_.scale, p_.softcap);
+      scores.for_each([&](int, int, float& score) {
+        score = __fmul_rn(p_.softcap, tanh_for<T>(score * factor));
+      });
+    } else if (p_.scales_first) {
       scores.for_each([&](int, int, float& score) { score = __fmul_rn(score, p_.scale); });
     }
 
 #pragma unroll 1
     for (int m = 0; needs >> m != 0; ++m) {
-      if (needs >> m & 1)
-        add_mask<kTransposed>(scores, p_.masking.masks[m], first_row, first_column);
+      if (!(needs >> m & 1)) continue;
+      const ScoreMask& mask = p_.masking.masks[m];
+      if (kInPairs && mask.has_pairs() && first_column + Scores::kColumns <= keys()) {
+        add_mask_in_pairs<kReads>(scores, mask, first_row, first_column);
+      } else {
+        add_mask<kTransposed, kReads>(scores, mask, first_row, first_column);
+      }
     }
 
-    const int last_key = kTransposed ? first_row + Scores::kRows : first_column + Scores::kColumns;
-    const bool crosses_diagonal =
-        p_.masking.causal &&
-        last_key - 1 > (kTransposed ? first_column : first_row) + p_.masking.causal_offset;
-    if (!crosses_diagonal && first_column + Scores::kColumns <= columns && last_key <= keys_)
-      return;
-    const int own_column = first_column + fragment_column(lane, 0);
-    scores.for_each([&](int i, int j, float& score) {
-      const int row = first_row + fragment_row(lane, i);
-      const int begin = kTransposed ? first_query(row) : 0;
-      const int end = kTransposed ? (row < rows ? columns : 0) : end_key(row + 1);
-      // Relative to the lane's first column, so that each comparison is with a constant.
-      const int column = fragment_column(0, j);
-      if (column < begin - own_column || column >= end - own_column) score = -INFINITY;
-    });
+    const auto visible = [&](int row) {
+      return kTransposed ? Span{first_query(row), row < keys() ? end_query(row + 1) : 0}
+                         : keys_of({row, row + 1});
+    };
+    // Relative to the lane's first column, so that each comparison is with a constant.
+    const auto hide = [&](auto bound_of, auto is_hidden) {
+#pragma unroll
+      for (int i = 0; i < Scores::kLaneRows; ++i) {
+        const int bound = bound_of(visible(first_row + fragment_row(lane, i))) - first_column -
+                          fragment_column(lane, 0);
+#pragma unroll
+        for (int j = 0; j < Scores::kLaneColumns; ++j) {
+          if (is_hidden(fragment_column(0, j), bound)) scores.at[i][j] = -INFINITY;
+        }
+      }
+    };
+    const int last_row = first_row + Scores::kRows - 1;
+    if (visible(last_row).begin > first_column)
+      hide([](Span span) { return span.begin; },
+           [](int column, int begin) { return column < begin; });
+    if (visible(first_row).end < first_column + Scores::kColumns ||
+        (kTransposed && last_row >= keys()))
+      hide([](Span span) { return span.end; }, [](int column, int end) { return column >= end; });
   }
 
  private:
-  // A few columns at a time, in a real loop: given all the reads at once, the compiler starts them
-  // all, and spills. Past the end of an axis, the last element is read again.
-  template <bool kTransposed, class Scores>
-  __device__ __forceinline__ void add_mask(Scores& scores, const ScoreMask& mask, int first_row,
-                                           int first_column) const {
-    constexpr int kAtOnce = Scores::kLaneColumns < 8 ? Scores::kLaneColumns : 8;
+  // These read a few columns at a time, in a real loop: given all the reads at once, the compiler
+  // starts them all, and spills. Past the end of an axis, the last element is read again.
+  template <int kReads, class Scores>
+  __device__ __forceinline__ void add_mask_in_pairs(Scores& scores, const ScoreMask& mask,
+                                                    int first_row, int first_column) const {
+    constexpr int kAtOnce = std::gcd(Scores::kLaneColumns, kReads);
     const unsigned lane = lane_index();
-    const int last_row = (kTransposed ? keys_ : queries_) - 1;
-    const int last_column = (kTransposed ? queries_ : keys_) - 1;
-    const int64_t row_stride = kTransposed ? mask.key_stride : mask.query_stride;
-    const int64_t column_stride = kTransposed ? mask.query_stride : mask.key_stride;
 #pragma unroll
     for (int i = 0; i < Scores::kLaneRows; ++i) {
-      if (i > 0 && row_stride == 0) break;  // the first row's biases have gone to all
-      const int64_t row_start = mask.head_offset(batch_, head_) +
-                                min(first_row + fragment_row(lane, i), last_row) * row_stride;
-      const int batch_size = column_stride == 0 ? Scores::kLaneColumns : kAtOnce;
+      const int row = min(first_row + fragment_row(lane, i), queries() - 1);
+      const int64_t start = mask.head_offset(batch_, head_) + row * mask.query_stride +
+                            first_column + fragment_column(lane, 0);
+#pragma unroll 1
+      for (int first = 0; first < Scores::kLaneColumns; first += kAtOnce) {
+        float2 biases[kAtOnce / 2];
+        with_mask_pair_reader(mask, start + 4 * first, [&](auto pair_at) {
+#pragma unroll
+          for (int j = 0; j < kAtOnce; j += 2) biases[j / 2] = pair_at(fragment_column(0, j));
+        });
+#pragma unroll
+        for (int batch = 0; batch < Scores::kLaneColumns; batch += kAtOnce) {
+          if (batch != first) continue;
+#pragma unroll
+          for (int j = 0; j < kAtOnce; j += 2) {
+            scores.at[i][batch + j] += biases[j / 2].x;
+            scores.at[i][batch + j + 1] += biases[j / 2].y;
+          }
+        }
+      }
+    }
+  }
+
+  template <bool kTransposed, int kReads, class Scores>
+  __device__ __forceinline__ void add_mask(Scores& scores, const ScoreMask& mask, int first_row,
+                                           int first_column) const {
+    constexpr int kAtOnce = std::gcd(Scores::kLaneColumns, kReads / 2);
+    const unsigned lane = lane_index();
+    const int last_row = (kTransposed ? keys() : queries()) - 1;
+    const int last_column = (kTransposed ? queries() : keys()) - 1;
+    const int64_t row_stride = kTransposed ? mask.key_stride : mask.query_stride;
+    const int64_t column_stride = kTransposed ? mask.query_stride : mask.key_stride;
+    const int batch_size = column_stride == 0 ? Scores::kLaneColumns : kAtOnce;
+#pragma unroll
+    for (int top = 0; top < Scores::kLaneRows; top += 2) {
+      const int upper_row = min(first_row + fragment_row(lane, top), last_row);
+      const int64_t upper = mask.head_offset(batch_, head_) + upper_row * row_stride;
+      const int64_t down = min(fragment_row(0, 1), last_row - upper_row) * row_stride;
 #pragma unroll 1
       for (int first = 0; first < Scores::kLaneColumns; first += batch_size) {
-        float biases[kAtOnce];
+        float biases[2][kAtOnce];
         with_mask_reader(mask, [&](auto bias_at) {
 #pragma unroll
           for (int j = 0; j < kAtOnce; ++j) {
             const int column = first_column + 4 * first + fragment_column(lane, j);
-            biases[j] = bias_at(row_start + min(column, last_column) * column_stride);
+            const int64_t offset = upper + min(column, last_column) * column_stride;
+            biases[0][j] = bias_at(offset), biases[1][j] = bias_at(offset + down);
           }
         });
 #pragma unroll
         for (int batch = 0; batch < Scores::kLaneColumns; batch += kAtOnce) {
           if (batch != first && column_stride != 0) continue;
-          scores.for_each([&](int row, int j, float& score) {
-            const bool in_row = row == i || (i == 0 && row_stride == 0);
-            if (in_row && j >= batch && j < batch + kAtOnce) score += biases[j - batch];
-          });
+#pragma unroll
+          for (int j = 0; j < kAtOnce; ++j) {
+            scores.at[top][batch + j] += biases[0][j];
+            scores.at[top + 1][batch + j] += biases[1][j];
+          }
         }
       }
     }
   }
 
   __device__ __forceinline__ int cell_flags(const MaskSummary& s, Span queries, Span keys) const {
+    if (s.cells == nullptr) return kSomeVisible | kSomeBiased;
     const int64_t matrix = int64_t{min(batch_, s.batch - 1)} * s.heads + min(head_, s.heads - 1);
     const int last_row = min((queries.end - 1) / kMaskCell, s.query_cells - 1);
     const int last_column = min((keys.end - 1) / kMaskCell, s.key_cells - 1);
@@ -157,8 +202,6 @@ class HeadMasking {
   const AttentionParams& p_;
   int batch_;
   int head_;
-  int queries_;
-  int keys_;
 };
 
 }  // namespace tileformer

@@ -19,17 +19,31 @@ struct VectorGradients {
   float bias[kPackSize] = {};
   float branch_bias[kPackSize] = {};
 
+  // A row that is wider than its team has registers for one chunk's sums at a time.
+  template <int kRows, bool kWhole>
+  __device__ __forceinline__ void resume(const NormBackwardParams& p,
+                                         const ThreadPacks<kRows, kWhole>& packs) {
+    for_each(p, [&](float(&sums)[kPackSize], float* partials) {
+      const auto earlier = Pack<float>::load<kWhole>(partials + packs.column, packs.columns);
+#pragma unroll
+      for (int i = 0; i < kPackSize; ++i) sums[i] = earlier[i];
+    });
+  }
+
   template <class Packs>
-  __device__ __forceinline__ void flush(const NormBackwardParams& p, const Packs& packs,
-                                        bool add_to_earlier) {
-    const auto flush_one = [&](float(&sums)[kPackSize], float* partials) {
-      if (partials == nullptr) return;
-      store_column_sums(sums, packs, partials + blockIdx.x * p.width, add_to_earlier);
-    };
-    flush_one(weight, p.weight_partials);
-    flush_one(bias, p.bias_partials);
-    flush_one(branch_bias, p.branch_bias_partials);
+  __device__ __forceinline__ void flush(const NormBackwardParams& p, const Packs& packs) {
+    for_each(p, [&](float(&sums)[kPackSize], float* partials) {
+      store_column_sums(sums, packs, partials);
+    });
     *this = {};
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each(const NormBackwardParams& p, Visit visit) {
+    const int64_t own = blockIdx.x * p.width;
+    if (p.weight_partials != nullptr) visit(weight, p.weight_partials + own);
+    if (p.bias_partials != nullptr) visit(bias, p.bias_partials + own);
+    if (p.branch_bias_partials != nullptr) visit(branch_bias, p.branch_bias_partials + own);
   }
 };
 
@@ -50,7 +64,8 @@ __device__ __forceinline__ void add(Pack<float> (&rows)[kRows], const void* matr
 }  // namespace
 
 template <class Branch, class Stream, class GradY, bool kHeld, bool kMayWriteY>
-__global__ void __launch_bounds__(kLargestTeam, 1) layer_norm_backward(const NormBackwardParams p) {
+__global__ void __launch_bounds__(kLargestTeam, 1)
+    layer_norm_backward(const NormBackwardParams p, bool are_whole) {
   await_earlier_kernels();
   constexpr int kRows = rows_per_thread(sizeof(Stream));
   using Packs = ThreadPacks<kRows, kHeld>;
@@ -66,7 +81,7 @@ __global__ void __launch_bounds__(kLargestTeam, 1) layer_norm_backward(const Nor
     Pack<Stream> z[kRows];
     Pack<GradY> grad_y[kRows];
     RowStatistics statistics[kRows];
-    const auto load = [&](const Packs& packs) {
+    const auto load = [&](const auto& packs) {
       packs.load(z, p.z, p.width);
       packs.load(grad_y, p.grad_y, p.width);
 #pragma unroll
@@ -86,7 +101,7 @@ __global__ void __launch_bounds__(kLargestTeam, 1) layer_norm_backward(const Nor
     float sums[2 * kRows] = {};  // per row: of g and of g * n
     for (int chunk = 0; chunk < chunks; ++chunk) {
       const Packs packs(step, chunk, p.rows, p.width);
-      load(packs);
+      packs.with_promise(are_whole, load);
       if (kMayWriteY && p.y_as_branch != nullptr) {
         float bias[kPackSize];
         packs.load_vector(bias, p.bias);
@@ -111,16 +126,19 @@ __global__ void __launch_bounds__(kLargestTeam, 1) layer_norm_backward(const Nor
       }
     }
     Pack<Stream> grad_skip[kRows];
-    Packs(step, 0, p.rows, p.width).load(grad_skip, p.grad_skip, p.width);
+    if (chunks == 1) Packs(step, 0, p.rows, p.width).load(grad_skip, p.grad_skip, p.width);
     reduce(sums, Sum{});
 #pragma unroll
     for (int r = 0; r < kRows; ++r) z[r].keep_packed(), grad_y[r].keep_packed();
 
-    for (int chunk = 0; chunk < chunks; ++chunk) {
+    for (int chunk = chunks - 1; chunk >= 0; --chunk) {
       const Packs packs(step, chunk, p.rows, p.width);
       if (chunks > 1) {
-        load(packs);
-        packs.load(grad_skip, p.grad_skip, p.width);
+        packs.with_promise(are_whole, [&](const auto& own) {
+          if (chunk < chunks - 1) load(own);
+          own.load(grad_skip, p.grad_skip, p.width);
+          if (step != first_step) gradients.resume(p, own);
+        });
       }
       const PackDropout<kRows> dropout(p.dropout, packs);
 #pragma unroll
@@ -145,10 +163,10 @@ __global__ void __launch_bounds__(kLargestTeam, 1) layer_norm_backward(const Nor
         }
         packs.store(r, Pack<Branch>(grad), p.grad_branch, p.width);
       }
-      if (chunks > 1) gradients.flush(p, packs, step != first_step);
+      if (chunks > 1) gradients.flush(p, packs);
     }
   }
-  if (chunks == 1) gradients.flush(p, Packs(0, 0, p.rows, p.width), false);
+  if (chunks == 1) gradients.flush(p, Packs(0, 0, p.rows, p.width));
 }
 
 // As many blocks as are resident at 128 registers a thread, and none without a row of its own.
@@ -162,21 +180,23 @@ void launch_norm_backward(const NormBackwardParams& p, cudaStream_t stream) {
   if (p.rows == 0 || p.width == 0) return;
   const RowTeams shape = RowTeams::across(p.width);
   const unsigned blocks = grid_size(p.partial_rows);
-  const bool held = shape.holds(p.width) &&
-                    vector_aligned(p.grad_y, p.grad_y_as_branch, p.grad_skip, p.z, p.weight.data,
-                                   p.grad_z, p.grad_branch, p.y_as_branch, p.bias.data,
-                                   p.weight_partials, p.bias_partials, p.branch_bias_partials);
+  const bool are_whole =
+      p.width % kPackSize == 0 &&
+      vector_aligned(p.grad_y, p.grad_y_as_branch, p.grad_skip, p.z, p.weight.data, p.grad_z,
+                     p.grad_branch, p.y_as_branch, p.bias.data, p.weight_partials, p.bias_partials,
+                     p.branch_bias_partials);
   with_type_pair(p.branch_dtype, p.stream_dtype, [&](auto branch, auto residual) {
     using Branch = decltype(branch);
     using Stream = decltype(residual);
-    with_flag(held, [&](auto is_held) {
+    with_flag(are_whole && shape.holds(p.width), [&](auto is_held) {
       with_flag(p.y_as_branch != nullptr, [&](auto writes_y) {
         constexpr bool kHeld = decltype(is_held)::value;
         constexpr bool kMayWriteY = writes_y() || !kHeld;  // it costs a few spilled registers
         const auto kernel = p.grad_y_dtype == p.branch_dtype
                                 ? layer_norm_backward<Branch, Stream, Branch, kHeld, kMayWriteY>
                                 : layer_norm_backward<Branch, Stream, Stream, kHeld, kMayWriteY>;
-        launch_kernel("layer_norm_backward", kernel, {blocks, block_shape(shape)}, stream, p);
+        launch_kernel("layer_norm_backward", kernel, {blocks, block_shape(shape)}, stream, p,
+                      are_whole);
       });
     });
   });

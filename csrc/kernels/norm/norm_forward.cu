@@ -1,6 +1,7 @@
 // The statistics take two passes over registers: a first mean, then the moments around it. The
 // one-pass form E[z^2] - E[z]^2 would cancel when the mean is far from zero. A row that is wider
-// than its team is read again for each pass.
+// than its team takes the first mean from its first chunk, which cannot lie many deviations out,
+// and is read again for the result.
 #include "common/dispatch.cuh"
 #include "common/launch.cuh"
 #include "common/row_teams.cuh"
@@ -58,7 +59,7 @@ __device__ __forceinline__ void load_z(Pack<Stream> (&z)[kRows], const NormForwa
 
 template <class Branch, class Stream, bool kHeld>
 __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
-    layer_norm_forward(const NormForwardParams p) {
+    layer_norm_forward(const NormForwardParams p, bool are_whole) {
   await_earlier_kernels();
   constexpr int kRows = rows_per_thread(sizeof(Stream));
   const int chunks = chunk_count<kHeld>(p.width);
@@ -66,26 +67,30 @@ __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
   const unsigned step = gridDim.x - 1 - blockIdx.x;  // see last_step
   TeamReducer reduce;
   Pack<Stream> z[kRows];
+  const auto load = [&](int chunk, void* copy) {
+    ThreadPacks<kRows, kHeld>(step, chunk, p.rows, p.width)
+        .with_promise(are_whole, [&](const auto& packs) {
+          load_z<Branch>(z, p, packs);
+#pragma unroll
+          for (int r = 0; r < kRows; ++r) packs.store(r, z[r], copy, p.width);
+        });
+  };
 
   float mean[kRows] = {};
-  for (int chunk = 0; chunk < chunks; ++chunk) {
-    const ThreadPacks<kRows, kHeld> packs(step, chunk, p.rows, p.width);
-    load_z<Branch>(z, p, packs);
+  load(0, p.z);
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      packs.store(r, z[r], p.z, p.width);
+  for (int r = 0; r < kRows; ++r) {
 #pragma unroll
-      for (int i = 0; i < kPackSize; ++i) mean[r] += z[r][i];
-    }
+    for (int i = 0; i < kPackSize; ++i) mean[r] += z[r][i];
   }
   reduce(mean, Sum{});
 #pragma unroll
-  for (float& value : mean) value *= inverse_width;
+  for (float& value : mean) value *= chunks > 1 ? 1.f / (blockDim.x * kPackSize) : inverse_width;
 
   float moments[2 * kRows] = {};  // per row: the sums of d and of d^2, where d = z - mean
   for (int chunk = 0; chunk < chunks; ++chunk) {
     const ThreadPacks<kRows, kHeld> packs(step, chunk, p.rows, p.width);
-    if (chunks > 1) load_z<Branch>(z, p, packs);
+    if (chunk > 0) load(chunk, p.z);
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) {
       if (!packs.has_column(i)) break;
@@ -101,12 +106,14 @@ __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
 #pragma unroll
   for (Pack<Stream>& pack : z) pack.keep_packed();
 
-  for (int chunk = 0; chunk < chunks; ++chunk) {
+  for (int chunk = chunks - 1; chunk >= 0; --chunk) {
     const ThreadPacks<kRows, kHeld> packs(step, chunk, p.rows, p.width);
-    if (chunks > 1) load_z<Branch>(z, p, packs);
+    if (chunk < chunks - 1) load(chunk, nullptr);
     float weight[kPackSize], bias[kPackSize];
-    packs.load_vector(weight, p.weight, 1.f);
-    packs.load_vector(bias, p.bias);
+    packs.with_promise(are_whole, [&](const auto& own) {
+      own.load_vector(weight, p.weight, 1.f);
+      own.load_vector(bias, p.bias);
+    });
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const float remainder = moments[2 * r] * inverse_width;
@@ -129,16 +136,16 @@ __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
 void launch_norm_forward(const NormForwardParams& p, cudaStream_t stream) {
   if (p.rows == 0 || p.width == 0) return;
   const RowTeams shape = RowTeams::across(p.width);
-  const bool held =
-      shape.holds(p.width) && vector_aligned(p.stream, p.branch, p.branch_bias.data, p.weight.data,
-                                             p.bias.data, p.z, p.y_as_stream, p.y_as_branch,
-                                             p.stream_norm.weight.data, p.stream_norm.bias.data);
+  const bool are_whole = p.width % kPackSize == 0 &&
+                         vector_aligned(p.stream, p.branch, p.branch_bias.data, p.weight.data,
+                                        p.bias.data, p.z, p.y_as_stream, p.y_as_branch,
+                                        p.stream_norm.weight.data, p.stream_norm.bias.data);
   with_type_pair(p.branch_dtype, p.stream_dtype, [&](auto branch, auto residual) {
-    with_flag(held, [&](auto is_held) {
+    with_flag(are_whole && shape.holds(p.width), [&](auto is_held) {
       launch_kernel(
           "layer_norm_forward", layer_norm_forward<decltype(branch), decltype(residual), is_held()>,
           {grid_size(shape.steps(p.rows, rows_per_thread(sizeof(residual)))), block_shape(shape)},
-          stream, p);
+          stream, p, are_whole);
     });
   });
 }

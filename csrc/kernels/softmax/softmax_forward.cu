@@ -32,11 +32,12 @@ __device__ __forceinline__ void apply_masking(float (&logits)[kPackSize],
       }
     });
   }
-  if (!p.masking.causal) return;
-  const int64_t last_visible = query + p.masking.causal_offset - packs.column;
+  if (!p.masking.band.is_bounded()) return;
+  const Span visible =
+      BandLimits(p.masking.band, p.queries, p.shape.width).keys_of({int(query), int(query) + 1});
 #pragma unroll
   for (int i = 0; i < kPackSize; ++i) {
-    if (i > last_visible) logits[i] = -INFINITY;
+    if (packs.column + i < visible.begin || packs.column + i >= visible.end) logits[i] = -INFINITY;
   }
 }
 
@@ -52,7 +53,7 @@ __device__ __forceinline__ void load_logits(float (&logits)[kRows][kPackSize],
       logits[r][i] = packs.has_column(i) ? __fmul_rn(scores[r][i], p.scale) : -INFINITY;
     }
   }
-  if (!p.masking.causal && !p.masking.has_masks()) return;
+  if (!p.masking.band.is_bounded() && !p.masking.has_masks()) return;
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
     if (r < packs.rows) apply_masking(logits[r], p, packs, r);

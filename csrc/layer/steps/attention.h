@@ -15,7 +15,9 @@ enum class AttentionKind : uint8_t { kMaterialised, kPortable, kHopper };
 struct MaskLayout {
   MaskKind kind = MaskKind::kTrueHides;
   std::array<int64_t, 4> strides{};
+  std::array<int64_t, 4> sizes{};  // its own, and so its gradient's
 
+  DType gradient_dtype() const;
   bool operator==(const MaskLayout&) const = default;
 };
 
@@ -24,7 +26,8 @@ struct Mask {
   MaskLayout layout;
 };
 
-// dropout(softmax(scale * query @ key^T + masks)), of [batch, heads, queries, keys].
+// dropout(softmax(scale * query @ key^T + masks)), of [batch, heads, queries, keys]. For packed
+// tokens, the lengths are the longest.
 struct Scores {
   AttentionKind kind = AttentionKind::kMaterialised;
   int64_t batch = 0;
@@ -32,10 +35,14 @@ struct Scores {
   int64_t queries = 0;
   int64_t keys = 0;
   double scale = 1;
-  bool causal = false;
+  Band band;
   std::array<Mask, kMaskCount> masks;
   Drop dropout;
-  Buffer starts;  // for tiled attention on packed tokens: see SequenceAxis
+  // Only tiled attention has the rest: see AttentionParams and SequenceAxis.
+  double softcap = 0;
+  Buffer sinks;
+  Buffer query_starts;
+  Buffer key_starts;
 
   int64_t rows() const { return batch * heads * queries; }
   Masking masking(Launcher& at) const;
@@ -64,12 +71,24 @@ struct AttentionTensors {
 int64_t softmax_statistics_width();
 
 // `statistics` may be absent.
-void attend_tiled(Planner& planner, const Scores& scores, const AttentionTensors& tensors,
+void attend_tiled(Planner& planner, Scores scores, AttentionTensors tensors,
                   const Buffer& statistics);
+
+// The gradients of what is added to the scores, or set beside them. Each may be absent.
+struct BiasGradients {
+  std::array<Buffer, kMaskCount> masks;  // contiguous
+  Buffer sinks;
+};
 
 // Reads `gradients.out`, and fills the other three.
 void differentiate_tiled(Planner& planner, const Scores& scores, const AttentionTensors& tensors,
-                         const Buffer& statistics, const AttentionTensors& gradients);
+                         const Buffer& statistics, const AttentionTensors& gradients,
+                         const BiasGradients& bias_gradients);
+
+// The weights that tiled attention has used: contiguous [batch, heads, queries, keys], or their
+// mean over the heads.
+void recompute_weights(Planner& planner, const Scores& scores, const AttentionTensors& tensors,
+                       const Buffer& statistics, bool averages, const Buffer& weights);
 
 // Scores in memory are [scores.rows(), score_pitch(keys)], so that their rows are whole vectors.
 int64_t score_pitch(int64_t keys);

@@ -118,24 +118,15 @@ class Differentiation {
                               maybe(extra(kStartsVariable)),
                               maybe(extra(kSeedVariable)),
                               options()};
-    Wanted wanted{.spends_saved = spend_saved()};
-    for (size_t i = 0; i < needed_.size(); ++i) {
-      if (needed_[i])
-        wanted.gradients.set(i == 0        ? size_t{kInput}
-                             : i <= count_ ? i - 1
-                                           : size_t{kScoreGradient});
-    }
     Gradients gradients = backward(grad_output, extra(kInputVariable), settings_.input_dtype,
-                                   extra(kBytes), arguments, wanted);
+                                   extra(kBytes), arguments, Wanted::of(needed_, spend_saved()));
     for (const Block& block : arguments.description->blocks) {
       split_parts(block.first.weights, gradients);
       split_parts(block.first.biases, gradients);
     }
     variable_list all(needed_.size());
     for (size_t i = 0; i < all.size(); ++i) {
-      if (!needed_[i]) continue;
-      all[i] = i <= count_ ? std::move(gradients.at(i == 0 ? size_t{kInput} : i - 1))
-                           : mask_gradient(gradients[kScoreGradient], variables_[i - 1]);
+      if (needed_[i]) all[i] = std::move(gradients.at(tag_of_argument(i, all.size())));
     }
     return all;
   }

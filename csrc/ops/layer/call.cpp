@@ -131,7 +131,7 @@ class Call : TorchMemory {
     if (tag == kSaved) return allocate({allocation.bytes}, at::kByte);
     const ScalarType dtype = scalar_type(allocation.dtype);
     if (tag == kScoreGradient) return allocate_scores(score_sizes(), dtype);
-    at::DimVector sizes(tag < kMostTensors ? given_.at(tag).sizes() : shape_);
+    at::DimVector sizes(tag < kMostTensors || tag >= kFirstMask ? given_.at(tag).sizes() : shape_);
     if (tag < kMostTensors) sizes[0] = result_rows_.at(tag);
     return allocate(sizes, dtype);
   }
@@ -184,8 +184,14 @@ Gradients backward(const Tensor& grad_output, const Tensor& input, ScalarType in
   const bool in_place = saved.is_contiguous() && is_aligned(saved, kBufferAlignment);
   call.give(kSaved, in_place ? saved : saved.clone(at::MemoryFormat::Contiguous), at::kByte);
   wanted.spends_saved |= !in_place;
-  return std::move(call).run(
+  Gradients gradients = std::move(call).run(
       plans.get(std::pair(problem, wanted), [&] { return plan_backward(problem, wanted); }));
+  for (int m = 0; m < kMaskCount && gradients[kScoreGradient].defined(); ++m) {
+    if (wanted.gradients[kFirstMask + m])
+      gradients.at(kFirstMask + m) =
+          mask_gradient(gradients[kScoreGradient], or_absent(arguments.masks.at(m)));
+  }
+  return gradients;
 }
 
 }  // namespace tileformer::layer

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .. import _C
 from .._ops.operators import kernels
-from .._ops.operators.library import define, define_composite, draw_seed, mask_gradient
+from .._ops.operators.library import define, define_composite, draw_seed
 from .._ops.support import kernels_for, save
 from .._runtime import extension
 from .._runtime.tensors import needs_gradient
@@ -120,13 +120,10 @@ def _run_backward(grad: Tensor, input: _Maybe, saved: Tensor, *arguments: Any) -
     """`wanted` counts the input, the tensors and the masks. So do the results, if wanted."""
     tensors, padding, general, seed, text, *others, input_dtype, wanted = arguments
     masks, options = (padding, general), _C.LayerOptions(*others, 0)  # type: ignore[call-arg]
-    flags = [*wanted[:-2], any(wanted[-2:])]
-    *gradients, grad_scores = _C.layer_backward(
-        grad, input, input_dtype, saved, text, tensors, masks, seed, options, flags
+    gradients = _C.layer_backward(
+        grad, input, input_dtype, saved, text, tensors, masks, seed, options, wanted
     )
-    results = [g for g, is_wanted in zip(gradients, wanted, strict=False) if is_wanted]
-    pairs = zip(masks, wanted[-2:], strict=True)
-    return results + [mask_gradient(grad_scores, m).contiguous() for m, w in pairs if w]
+    return [g.contiguous() for g, is_wanted in zip(gradients, wanted, strict=True) if is_wanted]
 
 
 def _fake_inference(input: Tensor, *arguments: Any) -> Tensor:

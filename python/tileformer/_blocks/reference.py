@@ -81,11 +81,9 @@ class Reference:
             return to_tokens(context[None])
 
         if self.sequences is not None:
-            (starts, longest), count = self.sequences, qkv.size(1)
-            rows = starts[:-1, None] + torch.arange(longest, device=qkv.device)
-            rows = torch.where(rows < starts[1:, None], rows, count)
+            rows = self.sequences.rows(qkv.size(1))
             masks = self.sequences.with_their_ends(self.masks)
-            return gather(by_batch(spread(qkv, rows), masks), rows, count)
+            return gather(by_batch(spread(qkv, rows), masks), rows, qkv.size(1))
         if self.description.batch_first:
             return by_batch(qkv, self.masks)
         return by_batch(qkv.transpose(0, 1), self.masks).transpose(0, 1)

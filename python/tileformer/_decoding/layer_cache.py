@@ -7,13 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _C
+from .._dispatch.controls import settings
 from .._dispatch.paths import choose
 from .._dispatch.sdpa import scaled_dot_product_attention
+from .._runtime.tracing import through_operators
 from . import kv_format
 from .centring import centre_of
 from .emptiness import Emptiness, is_capturing
 from .functions import decoding_kernels
 from .kv_format import HALF_DTYPES, HEAD_SIZES, RowFormat
+from .long_chunks import attend_to_rows, is_long_chunk
 
 _SPARE_ROWS = 56  # heads that lie a round number of rows apart are read more slowly
 
@@ -211,13 +214,23 @@ class LayerCache:
         return None if q is None else rotated(q).to(dtype)
 
     def _decode(self, q: Tensor, scale: float) -> Tensor:
-        if choose(q).path != "stock":
-            groups = self.format.groups
-            return decoding_kernels().decode_attention(
-                q, self.keys, self.values, self.lengths, groups, scale
-            )
-        used = slice(self.longest)
-        return kv_format.attend(q, self.keys[:, used], self.values[:, used], self.lengths, scale)
+        keys, values, groups = self.keys, self.values, self.format.groups
+        if choose(q).path == "stock":
+            return kv_format.attend(q, *self._used_rows(), self.lengths, scale)
+        if self._prefers_tiles(q):
+            return attend_to_rows(q, *self._used_rows(), self.lengths, groups, scale)
+        return decoding_kernels().decode_attention(q, keys, values, self.lengths, groups, scale)
+
+    def _used_rows(self) -> tuple[Tensor, Tensor]:
+        return self.keys[:, : self.longest], self.values[:, : self.longest]
+
+    def _prefers_tiles(self, q: Tensor) -> bool:
+        """Not in a graph, whose sizes would have to follow the cache's."""
+        return (
+            is_long_chunk(q, self.keys.size(2), self.longest)
+            and settings.attention != "materialised"
+            and not (through_operators() or is_capturing(self.lengths))
+        )
 
 
 def _attend_among(q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None, scale: float) -> Tensor:

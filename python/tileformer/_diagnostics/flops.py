@@ -11,6 +11,7 @@ import torch
 
 from .._blocks.description import Attention, Projection, from_text, tensor_names
 from .._blocks.operators import Settings
+from .._ops.operators.attention import INPUT_COUNT
 
 _Shape = Sequence[int]
 _MASKS = "the masks"
@@ -35,19 +36,20 @@ def _batched_product(a: _Shape, *_: Any, out_shape: _Shape) -> int:
     return 2 * math.prod(a) * out_shape[-1]
 
 
-def _attention(query: _Shape, key: _Shape, value: _Shape, kind: str, *, backward: bool) -> int:
-    along_key, along_value = _products(kind, backward=backward)
-    return 2 * math.prod(query[:3]) * key[2] * (along_key * key[3] + along_value * value[3])
+def _attention(inputs: Sequence[Any], settings: Sequence[Any], *, backward: bool) -> int:
+    """Packed queries count against the longest sequence's keys."""
+    query, key, value, *_, key_starts, _ = inputs
+    keys = key[2] if key_starts is None else settings[-1]
+    along_key, along_value = _products(settings[0], backward=backward)
+    return 2 * math.prod(query[:3]) * keys * (along_key * key[3] + along_value * value[3])
 
 
 def _attention_forward(*arguments: Any, **_: Any) -> int:
-    query, key, value, *_others, kind = arguments[:7]
-    return _attention(query, key, value, kind, backward=False)
+    return _attention(arguments[:INPUT_COUNT], arguments[INPUT_COUNT:], backward=False)
 
 
-def _attention_backward(*arguments: Any, **_: Any) -> int:
-    query, key, value, *_others, kind = arguments[2:12]
-    return _attention(query, key, value, kind, backward=True)
+def _attention_backward(grad_out: _Shape, grad_weights: Any, *arguments: Any, **_: Any) -> int:
+    return _attention(arguments[:INPUT_COUNT], arguments[INPUT_COUNT + 3 : -1], backward=True)
 
 
 def _decode_attention(query: _Shape, keys: _Shape, *_: Any, **__: Any) -> int:
@@ -100,8 +102,8 @@ def _layer_steps(
 
 
 _FORMULAS: dict[str, Callable[..., int]] = {
-    "attention_backward": _attention_backward,
-    "attention_forward": _attention_forward,
+    "attention": _attention_forward,
+    "attention_gradients": _attention_backward,
     "batched_product": _batched_product,
     "decode_attention": _decode_attention,
     "layer_backward": _layer_backward,

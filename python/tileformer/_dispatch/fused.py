@@ -46,7 +46,7 @@ def fuse(
             return None
         if is_new or settings.observer is not None:
             head_size = x.size(-1) // heads if heads else None
-            call = AttentionCall(head_size, masks[:2], False, reading.drops)
+            call = AttentionCall(head_size, False, reading.drops)
             path, _, kind = choose(x, masks[:2], module=chooser, attention=call, path="fused")
         elif reading.drops:  # the choice is the last one's, unless this one has a past of its own
             path = settle_path(layer, x.get_device(), path, True)

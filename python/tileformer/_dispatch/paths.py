@@ -13,7 +13,7 @@ from .._runtime.internals import (
     is_transformed,
 )
 from .._runtime.tensors import KERNEL_DTYPES, autocast_dtype, unusual_tensor
-from .._runtime.tracing import is_exporting_onnx, untraced, warn
+from .._runtime.tracing import is_exporting_onnx, through_operators, untraced, warn
 from . import interception
 from .controls import settings
 from .recomputation import settle_path
@@ -27,13 +27,16 @@ class Choice(NamedTuple):
     attention: str = ""  # the kind, where this call runs attention on the kernels itself
 
 
+_SERVED = Choice("kernels", "the kernels serve this call")
+
+
 class AttentionCall(NamedTuple):
     """What the kind of attention depends on, besides the dtype; and whether dropout is on."""
 
     head_size: int | None  # None for a feed-forward block by itself
-    masks: Iterable[Tensor | None]
     need_weights: bool = False
     drops: bool = False  # at any site of the call
+    only_for_tiles: str | None = None  # a feature that materialised attention has not
 
 
 def choose(
@@ -58,6 +61,8 @@ def choose(
         and extension.missing_kernels(input.get_device()) is None
         and _C.is_ordinary(input, others)
     )
+    if is_ordinary and attention is None and unfused_because is None and settings.observer is None:
+        return _SERVED if path == _SERVED.path else _SERVED._replace(path=path)
     obstacle = None if is_ordinary else _obstacle(input, others, stock_because)
     if obstacle is not None:
         reason, unasked = obstacle
@@ -66,10 +71,14 @@ def choose(
     elif unfused_because is not None:
         choice = Choice("composed", unfused_because)
     elif attention is None or attention.head_size is None:
-        choice = Choice(path, "the kernels serve this call")
+        choice = Choice(path, _SERVED.reason)
     else:
         kind, reason = _attention_kind(input, attention.head_size, attention)
         choice = Choice(path, reason, kind)
+        if kind == "materialised" and attention.only_for_tiles:
+            reason = f"only tiled attention has {attention.only_for_tiles}, and {reason}"
+            _depart(f"using stock PyTorch, because {reason}", unasked=True)
+            choice = Choice("stock", reason)
     drops = attention is not None and attention.drops
     if module is not None and (drops or unfused_because is not None) and input.is_cuda:
         settled = settle_path(module, input.get_device(), choice.path, drops)
@@ -102,23 +111,20 @@ def _attention_kind(input: Tensor, head_size: int, call: AttentionCall) -> tuple
     if untiled_because is not None:
         kind, reason = "materialised", untiled_because
     elif dtype is torch.float32:  # one family serves every GPU, so it meets either pin
-        return "portable", "the kernels serve this call"
+        return "portable", _SERVED.reason
     elif pinned == "portable":
         kind, reason = pinned, "use_attention pins it"
     elif not _is_hopper(input.get_device()):
         kind, reason = "portable", "the GPU's compute capability is not 9.0"
-    elif head_size > _C.LARGEST_HOPPER_HEAD:
-        kind = "portable"
-        reason = f"the head size, {head_size}, is over {_C.LARGEST_HOPPER_HEAD}"
     else:
-        kind, reason = "hopper", "the kernels serve this call"
+        kind, reason = "hopper", _SERVED.reason
     if pinned not in ("auto", kind):
         _depart(f"using {kind} attention instead of {pinned}, because {reason}", unasked=True)
     return kind, reason
 
 
 def _why_not_tiled(dtype: torch.dtype, head_size: int, call: AttentionCall) -> str | None:
-    if call.need_weights:
+    if call.need_weights and (torch.is_grad_enabled() or through_operators()):
         return "need_weights=True asks for the probabilities"
     if dtype is torch.float32 and head_size > _C.LARGEST_FLOAT32_HEAD:
         return f"the head size, {head_size}, is over {_C.LARGEST_FLOAT32_HEAD} in float32"
@@ -126,9 +132,6 @@ def _why_not_tiled(dtype: torch.dtype, head_size: int, call: AttentionCall) -> s
         return "a float32 head of one element has no sum to hide a split product's rounding in"
     if head_size > _C.LARGEST_TILED_HEAD:
         return f"the head size, {head_size}, is over {_C.LARGEST_TILED_HEAD}"
-    for mask in call.masks:
-        if mask is not None and mask.requires_grad and torch.is_grad_enabled():
-            return "a mask needs a gradient"
     return None
 
 

@@ -10,6 +10,7 @@ from .._ops.attention import attention
 from .._ops.masks import Masks
 from .._ops.support import cast_for_autocast
 from .._runtime.internals import builtins
+from .attention import shapes_agree
 from .interception import context_parallel
 from .paths import AttentionCall, choose
 
@@ -43,7 +44,8 @@ def attend(
     intercepted: str | None = None,
 ) -> Tensor:
     """The same on behalf of `module`; by PyTorch's function, if something has `intercepted` it."""
-    call = AttentionCall(max(query.size(-1), value.size(-1)), (attn_mask,), drops=dropout_p > 0)
+    shape, key_shape, value_shape = query.shape, key.shape, value.shape
+    call = AttentionCall(max(shape[-1], value_shape[-1]), False, dropout_p > 0)
     others = key, value, attn_mask
     choice = choose(query, others, module=module, attention=call, stock_because=intercepted)
     if choice.path == "stock":
@@ -54,27 +56,38 @@ def attend(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
 
-    _check_matrices(query, key, value)
     _check_mask_dtype(attn_mask, query)
     query, key, value = cast_for_autocast(query, key, value)
-    group = _group_size(query, key, value) if enable_gqa else 1
-    if group > 1 and (choice.attention == "materialised" or key.size(-3) != value.size(-3)):
+    kind = choice.attention
+    keeps_groups = enable_gqa and kind != "materialised"
+    leading: tuple[int, ...]
+    if shapes_agree(shape, key_shape, value_shape) and (keeps_groups or shape[1] == key_shape[1]):
+        leading = shape[0], shape[1]
+    else:
+        query, key, value, leading = _broadcast(query, key, value, enable_gqa, keeps_groups)
+    mask = (
+        None
+        if attn_mask is None
+        else _four_axis_mask(attn_mask, (*leading, shape[-2], key_shape[-2]))
+    )
+    masks = Masks(None, mask, is_causal, True)
+    out, _ = attention(query, key, value, masks, kind=kind, dropout=dropout_p, scale=scale)
+    return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
+
+
+def _broadcast(
+    query: Tensor, key: Tensor, value: Tensor, has_groups: bool, keeps_groups: bool
+) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...]]:
+    """To four axes. Also returns the output's shape before its last two."""
+    _check_matrices(query, key, value)
+    group = _group_size(query, key, value) if has_groups else 1
+    if group > 1 and (not keeps_groups or key.size(-3) != value.size(-3)):
         key, value = (t.repeat_interleave(query.size(-3) // t.size(-3), -3) for t in (key, value))
         group = 1
-
     leading = _leading_shape(query, key, value, group)
     key_leading = (*leading[:-1], leading[-1] // group) if leading else ()
-    mask = None if attn_mask is None else _four_axis_mask(attn_mask, leading, query, key)
-    out, _ = attention(
-        _four_axes(query, leading),
-        _four_axes(key, key_leading),
-        _four_axes(value, key_leading),
-        Masks(None, mask, is_causal, true_keeps=True),
-        kind=choice.attention,
-        dropout=dropout_p,
-        scale=scale,
-    )
-    return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
+    key, value = _four_axes(key, key_leading), _four_axes(value, key_leading)
+    return _four_axes(query, leading), key, value, leading
 
 
 def _with_causality(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -82,7 +95,7 @@ def _with_causality(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
     return mask & visible if mask.dtype is torch.bool else torch.where(visible, mask, -math.inf)
 
 
-def _shapes(query: Tensor, key: Tensor, value: Tensor) -> str:
+def describe_shapes(query: Tensor, key: Tensor, value: Tensor) -> str:
     return (
         f"query, key and value have shapes {tuple(query.shape)}, {tuple(key.shape)} "
         f"and {tuple(value.shape)}"
@@ -93,7 +106,8 @@ def _check_matrices(query: Tensor, key: Tensor, value: Tensor) -> None:
     has_matrices = min(query.dim(), key.dim(), value.dim()) >= 2
     if not has_matrices or query.size(-1) != key.size(-1) or key.size(-2) != value.size(-2):
         raise RuntimeError(
-            f"{_shapes(query, key, value)}, but must be [..., L, E], [..., S, E] and [..., S, Ev]"
+            f"{describe_shapes(query, key, value)}, but must be "
+            "[..., L, E], [..., S, E] and [..., S, Ev]"
         )
 
 
@@ -111,14 +125,13 @@ def _group_size(query: Tensor, key: Tensor, value: Tensor) -> int:
     heads = [t.size(-3) if t.dim() >= 3 else 0 for t in (query, key, value)]
     if min(heads) == 0 or heads[0] % heads[1] or heads[0] % heads[2]:
         raise RuntimeError(
-            f"{_shapes(query, key, value)}, but with enable_gqa the numbers of key and value heads "
-            "must divide the number of query heads"
+            f"{describe_shapes(query, key, value)}, but with enable_gqa the numbers of key and "
+            "value heads must divide the number of query heads"
         )
     return heads[0] // min(heads[1:])
 
 
 def _leading_shape(query: Tensor, key: Tensor, value: Tensor, group: int) -> tuple[int, ...]:
-    """The output's shape before its last two axes."""
     own = tuple(query.shape[:-2])
     others = [(*t.shape[:-3], 1) if group > 1 else t.shape[:-2] for t in (key, value)]
     if own == others[0] == others[1]:
@@ -127,7 +140,7 @@ def _leading_shape(query: Tensor, key: Tensor, value: Tensor, group: int) -> tup
         return tuple(torch.broadcast_shapes(own, *others))
     except RuntimeError:
         raise RuntimeError(
-            f"{_shapes(query, key, value)}, whose leading axes do not broadcast"
+            f"{describe_shapes(query, key, value)}, whose leading axes do not broadcast"
         ) from None
 
 
@@ -138,15 +151,17 @@ def _four_axes(tensor: Tensor, leading: tuple[int, ...]) -> Tensor:
     return tensor.expand(*leading, -1, -1).reshape(batch, heads, *tensor.shape[-2:])
 
 
-def _four_axis_mask(mask: Tensor, leading: tuple[int, ...], query: Tensor, key: Tensor) -> Tensor:
+def _four_axis_mask(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
     """Keeps the axes of one element, so that a shared mask is read in place."""
-    scores = (*leading, query.size(-2), key.size(-2))
-    aligned = zip(reversed(mask.shape), reversed(scores), strict=False)
-    if mask.dim() > len(scores) or any(own not in (1, full) for own, full in aligned):
-        raise RuntimeError(
-            f"attn_mask has shape {tuple(mask.shape)}, but must broadcast to {scores}"
-        )
-    mask = mask[(None,) * (max(4, len(scores)) - mask.dim())]
+    shape = mask.shape
+    fits = len(shape) <= len(scores)
+    for own, full in zip(reversed(shape), reversed(scores), strict=False):
+        fits = fits and (own == full or own == 1)
+    if not fits:
+        raise RuntimeError(f"attn_mask has shape {tuple(shape)}, but must broadcast to {scores}")
+    if len(shape) == 4 == len(scores):
+        return mask
+    mask = mask[(None,) * (max(4, len(scores)) - len(shape))]
     if mask.dim() > 4 and math.prod(mask.shape[:-3]) != 1:
-        mask = mask.expand(*leading[:-1], -1, -1, -1)
+        mask = mask.expand(*scores[:-3], -1, -1, -1)
     return mask.flatten(0, -4)

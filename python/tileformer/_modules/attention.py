@@ -107,13 +107,12 @@ class MultiheadAttention(nn.MultiheadAttention):
         if query.is_nested or key.is_nested or value.is_nested:
             masks = (key_padding_mask, attn_mask)
             output, weights = self._attend_nested(inputs, masks, need_weights, is_causal)
-        else:
-            output, weights = self._attend(
-                inputs, key_padding_mask, attn_mask, need_weights, is_causal
-            )
-        if weights is not None and average_attn_weights:
-            weights = weights.mean(dim=-3)
-        return output, weights
+            if weights is not None and average_attn_weights:
+                weights = weights.mean(1)
+            return output, weights
+        return self._attend(
+            inputs, key_padding_mask, attn_mask, need_weights, is_causal, average_attn_weights
+        )
 
     def _attend_nested(
         self,
@@ -142,16 +141,17 @@ class MultiheadAttention(nn.MultiheadAttention):
         general: Tensor | None,
         need_weights: bool,
         is_causal: bool,
+        averages: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         shape = self._check_inputs(*inputs)
         head_size, drops = self.embed_dim // self.num_heads, self.training and self.dropout > 0
         intercepted = self._intercepted(inputs)
         if intercepted is not None:
-            call = AttentionCall(head_size, (), need_weights, drops)
+            call = AttentionCall(head_size, need_weights, drops)
             choose(inputs[0], module=self, attention=call, stock_because=intercepted)
             query, key, value = inputs
             return self._as_stock(
-                query, key, value, padding, need_weights, general, False, is_causal
+                query, key, value, padding, need_weights, general, averages, is_causal
             )
         parameters = self._read_parameters()
         check_dtypes(inputs[0], padding, general, _NAMES)
@@ -165,7 +165,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             inputs[0],
             (*inputs[1:], *parameters.in_weights, *parameters[1:], padding, general),
             module=self,
-            attention=AttentionCall(head_size, masks[:2], need_weights, drops),
+            attention=AttentionCall(head_size, need_weights, drops),
         )
         project = F.linear if choice.path == "stock" else linear
 
@@ -175,7 +175,9 @@ class MultiheadAttention(nn.MultiheadAttention):
             key = self._append_extra(key, parameters.bias_k)
             value = self._append_extra(value, parameters.bias_v)
             masks = masks.with_extra_keys(extra_keys)
-        context, weights = self._core(query, key, value, masks, need_weights, choice.attention)
+        context, weights = self._core(
+            (query, key, value), masks, need_weights, averages, choice.attention
+        )
         if shape.batch is None:
             tokens = context[0].transpose(0, 1)
             weights = None if weights is None else weights[0]
@@ -191,15 +193,25 @@ class MultiheadAttention(nn.MultiheadAttention):
         )
 
     def _core(
-        self, query: Tensor, key: Tensor, value: Tensor, masks: Masks, need_weights: bool, kind: str
+        self,
+        heads: tuple[Tensor, Tensor, Tensor],
+        masks: Masks,
+        need_weights: bool,
+        averages: bool,
+        kind: str,
     ) -> tuple[Tensor, Tensor | None]:
         dropout = self.dropout if self.training else 0.0
-        if not kind:
-            return stock_attention.attend(query, key, value, masks, dropout, need_weights)
-        context, weights = attention(
-            query, key, value, masks, kind=kind, dropout=dropout, need_weights=need_weights
-        )
-        return context, None if weights is None else stock_attention.as_stock_weights(weights)
+        if kind:
+            return attention(
+                *heads,
+                masks,
+                kind=kind,
+                dropout=dropout,
+                need_weights=need_weights,
+                average_weights=averages,
+            )
+        context, weights = stock_attention.attend(*heads, masks, dropout, need_weights)
+        return context, weights.mean(1) if weights is not None and averages else weights
 
     def _check_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> ScoreShape:
         batch, queries = token_shape(query, "query", self.embed_dim, self.batch_first)

@@ -2,6 +2,7 @@
 
 from .. import _C
 from .._runtime import extension
+from .operators import released as released
 from .reference import attention as _attention
 from .reference import kernels as _kernels
 

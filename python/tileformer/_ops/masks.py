@@ -36,6 +36,11 @@ class Sequences(NamedTuple):
     starts: Tensor  # int32, [batch + 1]
     longest: int
 
+    def rows(self, tokens: int) -> Tensor:
+        """[batch, longest]: each position's token, or `tokens` past its sequence's end."""
+        rows = self.starts[:-1, None] + torch.arange(self.longest, device=self.starts.device)
+        return torch.where(rows < self.starts[1:, None], rows, tokens)
+
     def with_their_ends(self, masks: Masks) -> Masks:
         """For scores that are rectangles. A padding mask hides what is past an end already."""
         if masks.padding is not None:

@@ -37,26 +37,34 @@ def layer_norm(
     eps: float,
 ) -> Tensor:
     shape = tuple(normalized_shape)
+    if len(shape) != 1 or not input.dim() or input.size(-1) != shape[0]:
+        return _over_several_axes(input, shape, weight, bias, eps)
+    if weight is not None and (weight.shape != shape or weight.dtype is not torch.float32):
+        weight = _as_vector(weight, "weight", shape)
+    if bias is not None and (bias.shape != shape or bias.dtype is not torch.float32):
+        bias = _as_vector(bias, "bias", shape)
+    if input.dtype is not torch.float32 and torch.is_autocast_enabled("cuda"):
+        input = input.float()
+    if through_operators():
+        return operators.layer_norm_forward(input, weight, bias, eps)[0]
+    return _C.layer_norm(input, weight, bias, eps)
+
+
+def _over_several_axes(
+    input: Tensor, shape: tuple[int, ...], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
     if not shape or input.shape[-len(shape) :] != shape:
         raise RuntimeError(
             f"input has shape {tuple(input.shape)}, but must end in normalized_shape, {shape}"
         )
-    if input.dtype is not torch.float32 and torch.is_autocast_enabled("cuda"):
-        input = input.float()
-    vectors = [weight, bias]
-    for place, vector in enumerate(vectors):
-        if vector is None:
-            continue
-        if vector.shape != shape:
-            name = ("weight", "bias")[place]
-            raise RuntimeError(f"{name} has shape {tuple(vector.shape)}, but must have {shape}")
-        if vector.dtype is not torch.float32 and torch.is_autocast_enabled("cuda"):
-            vectors[place] = vector.float()
-    weight, bias = vectors
-    if len(shape) > 1:
-        rows = input.flatten(-len(shape))
-        weight, bias = (None if vector is None else vector.flatten() for vector in vectors)
-        return layer_norm(rows, rows.shape[-1:], weight, bias, eps).view(input.shape)
-    if through_operators():
-        return operators.layer_norm_forward(input, weight, bias, eps)[0]
-    return _C.layer_norm(input, weight, bias, eps)
+    rows = input.flatten(-len(shape))
+    weight = None if weight is None else _as_vector(weight, "weight", shape)
+    bias = None if bias is None else _as_vector(bias, "bias", shape)
+    return layer_norm(rows, rows.shape[-1:], weight, bias, eps).view(input.shape)
+
+
+def _as_vector(tensor: Tensor, name: str, shape: tuple[int, ...]) -> Tensor:
+    if tensor.shape != shape:
+        raise RuntimeError(f"{name} has shape {tuple(tensor.shape)}, but must have {shape}")
+    tensor = tensor.float() if torch.is_autocast_enabled("cuda") else tensor
+    return tensor.flatten() if len(shape) > 1 else tensor

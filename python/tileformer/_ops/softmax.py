@@ -1,6 +1,6 @@
 """Softmax."""
 
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,31 +13,24 @@ from .operators import kernels as operators
 from .support import kernels_for
 
 
-class _Softmax(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor) -> Tensor:
-        output = _C.softmax_forward(input)
-        ctx.save_for_backward(output)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor, kernels: Any = _C) -> Tensor:
-        return kernels_for(kernels, *grads).softmax_backward(grads[0], ctx.saved_tensors[0])
+def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    ctx.save_for_backward(output)
+    ctx.axis = inputs[1]
 
 
-torch.library.register_autograd(
-    operators.softmax_forward,
-    partial(_Softmax.backward, kernels=operators),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output),
-)
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    return kernels_for(operators, grad).softmax_gradient(grad, *ctx.saved_tensors, ctx.axis), None
+
+
+torch.library.register_autograd(operators.softmax, _backward, setup_context=_save)
 
 
 def softmax(input: Tensor, dim: int, *, follow_autocast: bool) -> Tensor:
     if follow_autocast and autocast_dtype() is not None:
         input = input.float()
-    if input.dim() == 0:
+    axes = input.dim()
+    if axes == 0:
         return softmax(input[None], dim, follow_autocast=False)[0]
-    apply = operators.softmax_forward if through_operators() else _Softmax.apply
-    if dim in (-1, input.dim() - 1):
-        return apply(input)
-    return apply(input.movedim(dim, -1)).movedim(-1, dim).contiguous()
+    if not -axes <= dim < axes:
+        raise IndexError(f"dim is {dim}, but must be from {-axes} to {axes - 1}")
+    return (operators.softmax if through_operators() else _C.softmax)(input, dim % axes)

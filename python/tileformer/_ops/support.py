@@ -46,4 +46,6 @@ def cast_for_autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     dtype = autocast_dtype()
     if dtype is None:
         return tensors
-    return tuple(t.to(dtype) if t.dtype in KERNEL_DTYPES else t for t in tensors)
+    return tuple(
+        [t if t.dtype is dtype or t.dtype not in KERNEL_DTYPES else t.to(dtype) for t in tensors]
+    )

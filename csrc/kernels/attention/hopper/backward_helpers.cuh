@@ -34,24 +34,27 @@ __device__ __forceinline__ void prepare_steps(const BackwardLaunch& launch, int 
     shared.steps.await_full(at);
     const BackwardStep step = shared.step[at.stage];
     if (step.is.groups > 0) {
-      const int64_t first_row = first_score_row(p, step.batch, step.head) + step.first_query;
       const bool computes = has_query && step.is.first_visit;
-      SoftmaxStatistics statistics = TileTerms::absent();
+      SoftmaxStatistics statistics = SoftmaxStatistics::empty();
       if (computes && step.first_query + thread < step.queries) {
-        statistics = p.statistics[first_row + thread];
+        statistics =
+            p.statistics[first_statistic(p, step.batch, step.head) + step.first_query + thread];
       }
       if (p.dropout.active()) {
         shared.keep_bits[at.stage].template draw<kHelperWarps * kWarpSize>(
-            thread, p.dropout, key, first_row, step.first_key);
+            thread, p.dropout, key, first_score_row(p, step.batch, step.head) + step.first_query,
+            step.first_key);
       }
-      if (computes) {
-        const float expected_grad = dot_of_rows<typename Traits::QueryTile>(
-            shared.grad_out[at.stage], shared.out[at.stage], thread);
-        const QueryTerms terms = QueryTerms::of(statistics, expected_grad, p.dropout.scale);
-        shared.kept_terms[step.own_tile].set(thread, terms);
+      if (has_query) {
+        ColumnTerms& kept =
+            shared.kept_terms[(step.sums - launch.first_own_tile()) * kQueryTile + thread];
+        const auto expected_grad = [&] {
+          return dot_of_rows<typename Traits::QueryTile>(shared.grad_out[at.stage],
+                                                         shared.out[at.stage], thread);
+        };
+        const ColumnTerms terms =
+            computes ? kept = ColumnTerms::of(statistics, expected_grad(), p.score_unit) : kept;
         shared.terms[at.stage].set(thread, terms);
-      } else if (has_query) {
-        shared.terms[at.stage].set(thread, shared.kept_terms[step.own_tile].get(thread));
       }
     }
     shared.prepared[at.stage].arrive();

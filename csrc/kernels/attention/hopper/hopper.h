@@ -5,22 +5,26 @@
 
 namespace tileformer::hopper {
 
-constexpr int kLargestHead = 128;
-
 constexpr size_t kCounterBytes = 128;  // the forward's scratch, and the start of the backward's
 
-void launch_forward(const AttentionParams& params, void* scratch, cudaStream_t stream);
+// Some head sizes have a second kernel, for long sequences.
+void launch_forward(const AttentionParams& params, bool is_long, void* scratch,
+                    cudaStream_t stream);
 
 // What decides how the backward divides its work.
 struct BackwardSchedule {
   int multiprocessors = 0;
   size_t cached_bytes = 0;  // of partial sums, that would stay in L2
   // The same result bit for bit on every run, at some cost for long sequences. Otherwise the query
-  // gradient of those is summed with atomics.
+  // gradient of those is summed in any order.
   bool repeatable = false;
+  bool is_long = false;  // as for the forward
 };
 
-size_t backward_scratch_bytes(const AttentionParams& params, const BackwardSchedule& schedule);
+int forward_query_tile(const AttentionParams& params, bool is_long);
+int backward_key_tile(const AttentionParams& params);
+size_t backward_scratch_bytes(const AttentionBackwardParams& params,
+                              const BackwardSchedule& schedule);
 void launch_backward(const AttentionBackwardParams& params, const BackwardSchedule& schedule,
                      void* scratch, cudaStream_t stream);
 

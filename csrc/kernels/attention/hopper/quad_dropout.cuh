@@ -3,14 +3,14 @@
 
 #include "common/dropout.h"
 #include "common/hopper/group_mma.cuh"
-#include "kernels/attention/hopper/tile_shapes.h"
 
 namespace tileformer::hopper {
 
-// A quad's two rows of a key tile are eight dropout words. Each lane draws the two of one word
-// column, while the tensor cores work on the scores.
+// A quad's two rows of a key tile are up to eight dropout words. Each lane draws the two of one
+// word column, while the tensor cores work on the scores.
+template <int kKeyTile>
 class QuadDropout {
-  static_assert(kKeyTile == kQuadSize * kKeepWordBits);
+  static_assert(kKeyTile <= kQuadSize * kKeepWordBits);
 
  public:
   __device__ __forceinline__ void draw(const Dropout& dropout, uint64_t key, int64_t warp_row,
@@ -20,6 +20,11 @@ class QuadDropout {
     dropout.keep_words(key, words_, [&](int i) {
       return WordPlace{warp_row + fragment_row(lane, i), word};
     });
+    if constexpr (kKeyTile % kKeepWordBits != 0) {  // the tile may start in the middle of a word
+#pragma unroll
+      for (uint32_t& own : words_)
+        own = __funnelshift_r(own, __shfl_down_sync(kWholeWarp, own, 1), first_key);
+    }
   }
 
   // A lane's pair in byte n of a word is shifted to the top of that byte, in two copies of the
@@ -29,12 +34,12 @@ class QuadDropout {
     constexpr int kPairsAWord = kKeepWordBits / kChunk;
     const int own_bit = fragment_column(lane_index(), 0);
 #pragma unroll
-    for (int column = 0; column < kColumns / kKeepWordBits; ++column) {
+    for (int column = 0; column < ceil_div(kColumns, kKeepWordBits); ++column) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const uint32_t odd = __shfl_sync(kWholeWarp, words_[i], column, kQuadSize) << (6 - own_bit);
 #pragma unroll
-        for (int n = 0; n < kPairsAWord; ++n) {
+        for (int n = 0; n < min(kPairsAWord, kColumns / kChunk - column * kPairsAWord); ++n) {
           uint32_t mask;
           asm("prmt.b32 %0, %1, %2, %3;"
               : "=r"(mask)

@@ -2,7 +2,7 @@
 //
 // Between key tiles the sum waits in global memory, in float32. When the block owns the whole head,
 // one thread alone adds to each value, in a fixed order, and the last visit writes the result.
-// Otherwise several blocks add to it, in any order, and a last kernel rounds it.
+// Otherwise several blocks add to it, and a last kernel rounds it.
 #pragma once
 
 #include "common/fragment_store.cuh"
@@ -16,37 +16,30 @@ template <int kHeadSize>
 class PartialSums {
  public:
   __device__ __forceinline__ PartialSums(float4* tiles, int64_t tile)
-      : own_(tiles + tile * (kQueryTile * kHeadSize / 4) + threadIdx.x % kGroupThreads) {}
+      : own_(tiles + tile * (kQueryTile * kHeadSize / 4) +
+             (threadIdx.x / kWarpSize % kGroupWarps * kWarpFours + lane_index())) {}
 
-  // Calls `visit(address, a, b, c, d)` for the columns that `sums` holds, from `first_column` on.
-  template <int kColumns, class Visit>
-  __device__ __forceinline__ void pair_with(GroupResult<kColumns>& sums, int first_column,
-                                            Visit visit) const {
-#pragma unroll
-    for (int n = 0; n < kColumns / kChunk; ++n) {
-      visit(own_ + (first_column / kChunk + n) * kGroupThreads, sums.atom(0, n, 0),
-            sums.atom(0, n, 1), sums.atom(0, n, 2), sums.atom(0, n, 3));
-    }
-  }
+  // These take the next columns in turn.
+  __device__ __forceinline__ void skip(int columns) { own_ += columns / kChunk * kWarpSize; }
 
   template <int kColumns>
-  __device__ __forceinline__ void load(GroupResult<kColumns>& sums, int first_column) const {
-    pair_with(sums, first_column, [](float4* from, float& a, float& b, float& c, float& d) {
+  __device__ __forceinline__ void load(GroupResult<kColumns>& sums) const {
+    pair_with(sums, [](float4* from, float& a, float& b, float& c, float& d) {
       const float4 four = __ldcg(from);
       a = four.x, b = four.y, c = four.z, d = four.w;
     });
   }
 
   template <int kColumns>
-  __device__ __forceinline__ void store(GroupResult<kColumns>& sums, int first_column) const {
-    pair_with(sums, first_column, [](float4* to, float a, float b, float c, float d) {
+  __device__ __forceinline__ void store(GroupResult<kColumns>& sums) const {
+    pair_with(sums, [](float4* to, float a, float b, float c, float d) {
       __stcg(to, {a, b, c, d});
     });
   }
 
   template <int kColumns>
-  __device__ __forceinline__ void add(GroupResult<kColumns>& sums, int first_column) const {
-    pair_with(sums, first_column, [](float4* to, float a, float b, float c, float d) {
+  __device__ __forceinline__ void add(GroupResult<kColumns>& sums) const {
+    pair_with(sums, [](float4* to, float a, float b, float c, float d) {
       asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(a), "f"(b),
                    "f"(c), "f"(d)
                    : "memory");
@@ -54,6 +47,18 @@ class PartialSums {
   }
 
  private:
+  static constexpr int kWarpFours = kWarpRows * kHeadSize / 4;
+
+  // Calls `visit(address, a, b, c, d)` for the columns that `sums` holds.
+  template <int kColumns, class Visit>
+  __device__ __forceinline__ void pair_with(GroupResult<kColumns>& sums, Visit visit) const {
+#pragma unroll
+    for (int n = 0; n < kColumns / kChunk; ++n) {
+      visit(own_ + n * kWarpSize, sums.atom(0, n, 0), sums.atom(0, n, 1), sums.atom(0, n, 2),
+            sums.atom(0, n, 3));
+    }
+  }
+
   float4* own_;
 };
 
@@ -61,6 +66,7 @@ template <class Traits, class T>
 class QueryGradientGroup {
   using Shared = BackwardStorage<Traits, T>;
   static constexpr int kColumns = Traits::kShape.query_gradient_columns;
+  using Sums = GroupResult<kColumns>;
 
  public:
   __device__ __forceinline__ explicit QueryGradientGroup(const BackwardLaunch& launch)
@@ -68,67 +74,100 @@ class QueryGradientGroup {
 
   __device__ __forceinline__ void run() {
     Shared& shared = shared_storage<Shared>();
-    shared.steps.await_full(step_);
-    while (!step().is.ends_block) {
-      shared.keys.await_full(keys_);
-      do {
-        accumulate();
-        shared.steps.await_full(step_);
-      } while (!step().is.opens_keys);
-      shared.keys.release(keys_);
+    for (bool has_keys = false;;) {
+      shared.steps.await_full(step_);
+      const StepFlags is = shared.step[step_.stage].is;
+      PartialSums<Traits::kSize> partial(launch_.partial_sums, shared.step[step_.stage].sums);
+      if (__builtin_expect(is.opens_keys, false)) {
+        if (has_keys) shared.keys.release(keys_);
+        if (is.ends_block) break;
+        shared.keys.await_full(keys_);
+        has_keys = true;
+      }
+      is.only_adds ? add(partial) : visit(partial);
     }
   }
 
  private:
-  __device__ __forceinline__ const BackwardStep& step() const {
-    return shared_storage<Shared>().step[step_.stage];
+  __device__ __forceinline__ void await_scores() {
+    shared_storage<Shared>().scores.await_full(scores_);
+    fence_for_async_proxy();
   }
 
-  __device__ __forceinline__ void accumulate() {
+  __device__ __forceinline__ void add(PartialSums<Traits::kSize> partial) {
     Shared& shared = shared_storage<Shared>();
-    const BackwardStep at = step();
     shared.steps.release(step_);
-    const bool whole_heads = launch_.whole_heads;
-    const int64_t tile =
-        whole_heads
-            ? int64_t{blockIdx.x} * p_.heads_per_key_head * launch_.query_tiles + at.own_tile
-            : int64_t{at.batch * p_.heads + at.head} * launch_.query_tiles +
-                  at.first_query / kQueryTile;
-    const PartialSums<Traits::kSize> partial(launch_.partial_sums, tile);
-    const bool finishes = whole_heads && at.is.last_visit;
+    await_scores();
+#pragma unroll
+    for (int column = 0; column < Traits::kSize; column += kColumns, partial.skip(kColumns)) {
+      Sums sums(Unwritten{});
+      multiply<Traits::kKeyTile>(sums, column, false);
+      if (column + kColumns == Traits::kSize) shared.scores.release(scores_);
+      partial.add(sums);
+    }
+  }
+
+  __device__ __forceinline__ void visit(PartialSums<Traits::kSize> partial) {
+    Shared& shared = shared_storage<Shared>();
+    const BackwardStep at = shared.step[step_.stage];
+    shared.steps.release(step_);
+    const bool is_ordered = launch_.division == Division::kFixedOrder && at.is.has_queries;
+    if (is_ordered) await_turn(at);
 
 #pragma unroll 1
-    for (int column = 0; column < Traits::kSize; column += kColumns) {
-      GroupResult<kColumns> sums;
-      if (finishes && !at.is.first_visit) partial.load(sums, column);
-      if (column == 0) shared.scores.await_full(scores_);
-      multiply(sums, column, at.is.groups);
+    for (int column = 0; column < Traits::kSize; column += kColumns, partial.skip(kColumns)) {
+      Sums sums;
+      if (at.is.last_visit && !at.is.first_visit) partial.load(sums);
+      if (column == 0) await_scores();
+      pin(sums);
+      if (at.is.groups == 1) multiply<kGroupRows>(sums, column, true);
+      if (!Traits::kIsWide && at.is.groups == 2) multiply<Traits::kKeyTile>(sums, column, true);
       if (column + kColumns == Traits::kSize) shared.scores.release(scores_);
 
-      if (finishes) {
+      if (at.is.last_visit) {
         const int warp_query = at.first_query + threadIdx.x % kGroupThreads / kWarpSize * kWarpRows;
         store_fragments(sums, p_.scale,
                         Sequence(p_.queries, at.batch)
                             .matrix<T>(launch_.params.grad_query, at.head, p_.head_size)
                             .from(warp_query, column));
       } else if (at.is.groups > 0) {
-        whole_heads&& at.is.first_visit ? partial.store(sums, column) : partial.add(sums, column);
+        at.is.first_visit ? partial.store(sums) : partial.add(sums);
       }
     }
+    if (is_ordered) end_turn(at);
   }
 
-  __device__ __forceinline__ void multiply(GroupResult<kColumns>& sums, int column, int groups) {
+  template <int kKeys>
+  __device__ __forceinline__ void multiply(Sums& sums, int column, bool accumulate) const {
     Shared& shared = shared_storage<Shared>();
-    const ByColumns<T, typename Traits::ScoreTile> grad_scores(shared.grad_scores[scores_.stage]);
-    const ByColumns<T, typename Traits::KeyTile> keys(shared.key[keys_.stage], column);
-    pin(sums);
-    if (groups == kKeyGroups) {
-      start_product<kKeyTile>(sums, grad_scores, keys, true);
-      await_products(sums);
-    } else if (groups == 1) {
-      start_product<kGroupRows>(sums, grad_scores, keys, true);
-      await_products(sums);
-    }
+    start_product<kKeys>(
+        sums, ByColumns<T, typename Traits::ScoreTile>(shared.grad_scores[scores_.stage]),
+        ByColumns<T, typename Traits::KeyTile>(shared.key[keys_.stage], column), accumulate);
+    await_products(sums);
+  }
+
+  // A warp's sums are its own, and so is its count of visits.
+  __device__ __forceinline__ int* visits(const BackwardStep& at) const {
+    return launch_.visits + int64_t{at.sums} * kGroupWarps + threadIdx.x / kWarpSize % kGroupWarps;
+  }
+
+  __device__ __forceinline__ void await_turn(const BackwardStep& at) const {
+    const int first_key =
+        BandLimits(p_.masking.band, at.queries, at.keys).first_key(at.first_query);
+    const int earlier = at.first_key / Traits::kKeyTile - first_key / Traits::kKeyTile;
+    int count;
+    do {
+      asm volatile("ld.acquire.gpu.global.b32 %0, [%1];"
+                   : "=r"(count)
+                   : "l"(visits(at))
+                   : "memory");
+    } while (__any_sync(kWholeWarp, count != earlier));
+  }
+
+  __device__ __forceinline__ void end_turn(const BackwardStep& at) const {
+    __syncwarp();
+    if (lane_index() != 0) return;
+    asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(visits(at)) : "memory");
   }
 
   const BackwardLaunch& launch_;

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "common/integer.h"
+#include "common/divisor.h"
 
 namespace tileformer::hopper {
 
@@ -17,37 +17,47 @@ struct WorkItem {
 // every head's tile 0, the dearest, comes first, so that the work ends on cheap tiles.
 struct WorkOrder {
   int heads = 0;
-  int tiles = 0;
-  int blocks = 0;
-  int section = 1;
-  int* counter = nullptr;  // on the device, from 0
+  Divisor tiles;
+  Divisor blocks;
+  Divisor section;  // in heads
+  Divisor last_section;
+  int* counter = nullptr;   // on the device, from 0
+  bool items_wait = false;  // for the same head's earlier tiles; it needs a counter
 
   static WorkOrder of(int heads, int tiles, int multiprocessors, int* counter,
                       int64_t bytes_a_head) {
     constexpr int64_t kSectionBytes = int64_t{32} << 20;
-    const int64_t section = std::clamp<int64_t>(kSectionBytes / bytes_a_head, 1, heads);
-    return {heads, tiles, std::min(heads * tiles, multiprocessors),
-            counter == nullptr ? 1 : static_cast<int>(section), counter};
+    const int section =
+        static_cast<int>(std::clamp<int64_t>(kSectionBytes / bytes_a_head, 1, heads));
+    return {heads,
+            Divisor(tiles),
+            Divisor(std::min(heads * tiles, multiprocessors)),
+            Divisor(section),
+            Divisor((heads - 1) % section + 1),
+            counter};
   }
 
-  TILEFORMER_HOST_DEVICE int size() const { return heads * tiles; }
+  TILEFORMER_HOST_DEVICE int size() const { return heads * tiles.value(); }
 
-  TILEFORMER_HOST_DEVICE WorkItem item(unsigned index) const {
-    if (counter == nullptr) {
-      // Turning the tiles once a round keeps a block from always getting a head's short last tile.
-      const unsigned head = index / tiles;
-      return {static_cast<int>(head), static_cast<int>((index + head * tiles / blocks) % tiles)};
-    }
-    const int first_head = static_cast<int>(index / (section * tiles)) * section;
-    const int within = static_cast<int>(index) - first_head * tiles;
-    const int width = heads - first_head < section ? heads - first_head : section;
-    return {first_head + within % width, within / width};
+  TILEFORMER_HOST_DEVICE WorkItem item(int index) const {
+    const int head = tiles.quotient(index);
+    // Turning the tiles once a round keeps a block from always getting a head's short last tile.
+    if (counter == nullptr)
+      return {head, tiles.remainder(index + blocks.quotient(head * tiles.value()))};
+    const int first_head = head - section.remainder(head),
+              within = index - first_head * tiles.value();
+    const Divisor& width = first_head + section.value() < heads ? section : last_section;
+    return {first_head + width.remainder(within), width.quotient(within)};
   }
 
 #ifdef __CUDACC__
-  // A block's first index is its own number.
+  // Where an item waits for earlier ones, those must all belong to blocks that are running.
+  __device__ __forceinline__ int first_index() const {
+    return items_wait ? atomicAdd(counter, 1) : blockIdx.x;
+  }
+
   __device__ __forceinline__ int index_after(int index) const {
-    return blocks + (counter == nullptr ? index : atomicAdd(counter, 1));
+    return (items_wait ? 0 : blocks.value()) + (counter == nullptr ? index : atomicAdd(counter, 1));
   }
 #endif
 };

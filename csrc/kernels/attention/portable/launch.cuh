@@ -5,6 +5,7 @@
 
 #include "common/dispatch.cuh"
 #include "common/launch.cuh"
+#include "kernels/attention/portable/portable.h"
 #include "kernels/attention/portable/traits.cuh"
 
 namespace tileformer::portable {

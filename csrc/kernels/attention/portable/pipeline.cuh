@@ -13,36 +13,48 @@ __device__ __forceinline__ typename Traits::template Storage<T>& shared_storage(
   return *reinterpret_cast<typename Traits::template Storage<T>*>(bytes);
 }
 
-template <class Traits, class T>
+template <class Traits, class T, bool kInRegisters = Traits::kKept == Kept::kAll>
 using ResidentOperand =
-    TileOperand<T, typename Traits::ResidentTile, Traits::kWarpRows, Traits::kInRegisters>;
+    TileOperand<T, typename Traits::ResidentTile, Traits::kWarpRows, kInRegisters>;
 
 // This warp's first row within the block.
 template <class Traits>
 __device__ __forceinline__ int first_warp_row() {
-  return threadIdx.x / kWarpSize * Traits::kWarpRows;
+  return warp_index() * Traits::kWarpRows;
 }
 
-// Runs `compute(position, stage, needs)` on each step of `range` that `needs_at(position)` does not
-// skip, while `fetch(position, stage)` brings the next one into the other stage. `ready()` runs
-// once, when the copies that were started earlier have landed.
-template <int kStep, class NeedsAt, class Fetch, class Ready, class Compute>
-__device__ __forceinline__ void stream_steps(Span range, NeedsAt needs_at, Fetch fetch, Ready ready,
+// The steps of `range` that `needs_at(position)` does not skip.
+template <int kStep, class NeedsAt>
+struct Steps {
+  Span range;
+  NeedsAt needs_at;
+  TileNeeds needs = 0;
+
+  __device__ __forceinline__ Steps(Span whole, NeedsAt at) : range(whole), needs_at(at) { find(); }
+  __device__ __forceinline__ bool has_more() const { return range.begin < range.end; }
+  __device__ __forceinline__ int position() const { return range.begin; }
+  __device__ __forceinline__ void advance() { range.begin += kStep, find(); }
+
+ private:
+  __device__ __forceinline__ void find() {
+    while (has_more() && (needs = needs_at(range.begin)) == kSkipTile) range.begin += kStep;
+  }
+};
+
+// Runs `compute(position, stage, needs)` on each step, while `fetch(position, stage)` brings the
+// next one into the other stage. `ready()` runs once, when the copies that were started earlier
+// have landed.
+template <class OwnSteps, class Fetch, class Ready, class Compute>
+__device__ __forceinline__ void stream_steps(OwnSteps next, Fetch fetch, Ready ready,
                                              Compute compute) {
-  int next = range.begin;
-  TileNeeds next_needs = kSkipTile;
-  const auto fetch_next = [&](int stage) {
-    while (next < range.end && (next_needs = needs_at(next)) == kSkipTile) next += kStep;
-    if (next < range.end) fetch(next, stage);
-  };
-  fetch_next(0);
+  if (next.has_more()) fetch(next.position(), 0);
   await_copies();
   ready();
-  for (int stage = 0; next < range.end; stage ^= 1) {
-    const int position = next;
-    const TileNeeds needs = next_needs;
-    next += kStep;
-    fetch_next(stage ^ 1);
+  for (int stage = 0; next.has_more(); stage ^= 1) {
+    const int position = next.position();
+    const TileNeeds needs = next.needs;
+    next.advance();
+    if (next.has_more()) fetch(next.position(), stage ^ 1);
     compute(position, stage, needs);
     await_copies();  // also: everybody has left `stage`, which the next fetch overwrites
   }

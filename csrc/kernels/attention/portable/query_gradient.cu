@@ -1,20 +1,16 @@
-// The backward's first kernel. With P the probabilities and D the dropout factors:
+// The first of the backward's two passes. With P the probabilities and D the dropout factors:
 //
 //   grad_scores = P * (D * (grad_out @ value^T) - sum(grad_out * out))
 //   grad_query  = scale * grad_scores @ key
-//
-// The second kernel computes the scores again for the keys and values. That costs two more
-// products than one kernel would need, but no atomics, no float32 buffer and no pass through
-// shared memory, and the result is the same bit for bit on every run.
 #include "kernels/attention/online_softmax.cuh"
-#include "kernels/attention/portable/launch.cuh"
+#include "kernels/attention/portable/backward.cuh"
 #include "kernels/attention/portable/query_block.cuh"
 
 namespace tileformer::portable {
 
 template <class Traits, class T>
 __global__ void __launch_bounds__(kThreads, Traits::kBlocks)
-    attention_query_gradient(const __grid_constant__ AttentionBackwardParams params) {
+    attention_query_gradient(const __grid_constant__ BackwardLaunch params) {
   await_earlier_kernels();
   using Scores = typename Traits::Scores;
   using Streamed = typename Traits::StreamedTile;
@@ -22,11 +18,13 @@ __global__ void __launch_bounds__(kThreads, Traits::kBlocks)
   const QueryBlock<Traits, T> block(p);
   if (block.rows() <= 0) return;
   auto& shared = shared_storage<Traits, T>();
-  const int warp_row = first_warp_row<Traits>();
+  const int warp_row = block.warp_row();
   const unsigned lane = lane_index();
 
   const GlobalMatrix<T> gGradOut = block.own(params.grad_out, p.value_size);
   load_tile_async<typename Traits::ResidentTile, kThreads>(shared.resident[1], gGradOut);
+  block.fetch_queries();
+  ResidentOperand<Traits, T> rQ(shared.resident[0], warp_row);
   ResidentOperand<Traits, T> rGradOut(shared.resident[1], warp_row);
 
   QueryTerms terms[Scores::kLaneRows];
@@ -35,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, Traits::kBlocks)
     for (int i = 0; i < Scores::kLaneRows; ++i) {
       const int row = warp_row + fragment_row(lane, i);
       terms[i] = QueryTerms::of(
-          row < block.rows() ? p.statistics[block.first_row() + row] : SoftmaxStatistics{},
+          row < block.rows() ? p.statistics[block.first_statistic() + row] : SoftmaxStatistics{},
           dot_over_quad<Streamed::kColumns>(gGradOut, block.own(p.out, p.value_size), row),
           p.dropout.scale);
     }
@@ -43,25 +41,33 @@ __global__ void __launch_bounds__(kThreads, Traits::kBlocks)
     for (int i = 0; i < Scores::kLaneRows; ++i) {
       const int row = warp_row + fragment_row(lane, i);
       if (lane % kQuadSize == 0 && row < block.rows()) {
-        params.query_terms[block.first_row() + row] = terms[i];
+        params.query_terms[block.first_statistic() + row] = terms[i];
       }
     }
-    rGradOut.load();
+    rQ.load(), rGradOut.load();
   };
 
   typename Traits::Result grad_query;
-  const float unit = HeadMasking::score_unit(p);
-  block.stream_keys(prepare, [&](Scores& scores, int stage) {
-    Scores grad_probs;
+  const float unit = p.score_unit;
+  const auto fetch = [&](int key, int stage) {
+    block.fetch_keys(key, stage), block.fetch_values(key, stage);
+  };
+  stream_steps(block.steps(), fetch, prepare, [&](int key, int stage, TileNeeds needs) {
+    if (!block.sees(key)) return;
+    Scores scores, grad_probs;
+    multiply_by_transpose<Streamed>(scores, rQ, shared.streamed[stage][0]);
+    block.mask(scores, key, needs);
     multiply_by_transpose<Streamed>(grad_probs, rGradOut, shared.streamed[stage][1]);
-    if (p.dropout.active()) {
-      grad_probs.for_each([&](int i, int j, float& grad) {
-        if (!shared.keep_bits[stage].keeps(warp_row, lane, i, j)) grad = 0.f;
-      });
+    block.drop(grad_probs, stage);
+    grad_probs.for_each([&](int i, int, float& grad) {
+      grad = grad * terms[i].grad_factor - terms[i].expected_grad;
+    });
+    if (__builtin_expect(p.softcap != 0.f, false)) {
+      const CapSlope slope(p);
+      grad_probs.for_each([&](int i, int j, float& grad) { grad *= slope(scores.at[i][j]); });
     }
     scores.for_each([&](int i, int j, float& score) {
-      score = probability(score, terms[i].statistics, unit) *
-              (grad_probs.at[i][j] * terms[i].grad_factor - terms[i].expected_grad);
+      score = probability(score, terms[i].statistics, unit) * grad_probs.at[i][j];
     });
     multiply<Streamed>(grad_query, scores, shared.streamed[stage][0]);
   });
@@ -70,7 +76,7 @@ __global__ void __launch_bounds__(kThreads, Traits::kBlocks)
   store_result<Traits>(grad_query, shared.resident[0], block.own(params.grad_query, p.head_size));
 }
 
-void launch_query_gradient(const AttentionBackwardParams& params, cudaStream_t stream) {
+void launch_query_gradient(const BackwardLaunch& params, cudaStream_t stream) {
   const AttentionParams& p = params.forward;
   with_traits<Pass::kQueryGradient>(p, [&]<class Traits, class T>(Traits, T) {
     const int64_t blocks = int64_t{p.batch} * p.heads * QueryBlock<Traits, T>::tiles(p);

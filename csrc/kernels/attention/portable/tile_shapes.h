@@ -2,7 +2,7 @@
 //
 // In all three kernels a block owns some rows (queries, or keys for the key gradient), keeps their
 // operands resident, and streams the other axis past them a step at a time. Each warp owns its
-// own rows, so warps exchange no partial results.
+// own rows.
 #pragma once
 
 #include <array>
@@ -18,10 +18,13 @@ constexpr int kSharedMemoryLimit = 99 * 1024;  // of compute capabilities 8.6, 8
 
 enum class Pass : uint8_t { kForward, kQueryGradient, kKeyGradient };
 
+// Which resident operands a warp keeps in registers. Values that are kept alone need no tile.
+enum class Kept : uint8_t { kNothing, kValues, kAll };
+
 struct TileShape {
   int warp_rows;
   int step;
-  bool resident_in_registers;
+  Kept in_registers;
   int blocks_per_multiprocessor;  // sets the register budget
   int column_splits = 1;          // blocks that share the output columns, to fit in registers
 
@@ -30,22 +33,22 @@ struct TileShape {
 
 constexpr TileShape tile_shape(Pass pass, int head_size) {
   if (pass == Pass::kForward) {
-    if (head_size <= 16) return {32, 64, true, 3};
-    if (head_size <= 32) return {32, 32, true, 3};
-    if (head_size <= 64) return {32, 64, true, 2};
-    if (head_size <= 128) return {32, 32, false, 2};
-    return {16, 32, false, 2};
+    if (head_size <= 16) return {32, 64, Kept::kAll, 3};
+    if (head_size <= 32) return {32, 32, Kept::kAll, 3};
+    if (head_size <= 64) return {32, 128, Kept::kNothing, 2};
+    if (head_size <= 128) return {32, 64, Kept::kNothing, 2};
+    return {16, 64, Kept::kNothing, 2};
   }
   if (pass == Pass::kQueryGradient) {
-    if (head_size <= 32) return {32, 32, true, 3};
-    if (head_size <= 64) return {32, 32, true, 2};
-    if (head_size <= 128) return {16, 32, true, 2};
-    return {16, 16, false, 2};
+    if (head_size <= 32) return {32, 32, Kept::kAll, 3};
+    if (head_size <= 64) return {32, 32, Kept::kAll, 2};
+    if (head_size <= 128) return {16, 32, Kept::kAll, 2};
+    return {16, 16, Kept::kNothing, 2};
   }
-  if (head_size <= 32) return {32, 32, true, 2};
-  if (head_size <= 64) return {32, 32, false, 2};
-  if (head_size <= 128) return {16, 32, false, 2};
-  return {16, 16, false, 2, 2};
+  if (head_size <= 32) return {32, 32, Kept::kAll, 2};
+  if (head_size <= 64) return {32, 32, Kept::kNothing, 2};
+  if (head_size <= 128) return {16, 32, Kept::kValues, 2};
+  return {16, 16, Kept::kValues, 2, 2};
 }
 
 }  // namespace tileformer::portable

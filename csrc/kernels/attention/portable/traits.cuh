@@ -16,14 +16,17 @@ struct Traits {
   static constexpr int kStep = kShape.step;
   static constexpr int kSplits = kShape.column_splits;
   static constexpr int kBlocks = kShape.blocks_per_multiprocessor;
-  static constexpr bool kInRegisters = kShape.resident_in_registers;
+  static constexpr Kept kKept = kShape.in_registers;
   static constexpr bool kTransposed = kPass == Pass::kKeyGradient;
-  static constexpr int kStages = 2;
+  // The forward fetches keys during one product, and values during the other.
+  static constexpr int kStages = kPass == Pass::kForward ? 1 : 2;
+  static constexpr int kResidentTiles = kPass == Pass::kForward || kKept == Kept::kValues ? 1 : 2;
   static_assert(kKeepWordBits % kWarpRows == 0);
 
   using ResidentTile = SharedTile<kRows, kHeadSize>;
   using StreamedTile = SharedTile<kStep, kHeadSize>;
   using ResultTile = SharedTile<kRows, kHeadSize / kSplits>;
+  using ScoreTile = SharedTile<kRows, kStep>;
   using Scores = Accumulator<kWarpRows, kStep>;
   using Result = Accumulator<kWarpRows, ResultTile::kColumns>;
   using KeepBits = DropoutTile<kTransposed ? kStep : kRows, kTransposed ? kRows : kStep>;
@@ -32,8 +35,9 @@ struct Traits {
   // The resident tiles also stage the results on their way out.
   template <class T>
   struct alignas(128) Storage {
-    T resident[kPass == Pass::kForward ? 1 : 2][ResidentTile::kSize];
+    T resident[kResidentTiles][ResidentTile::kSize];
     T streamed[kStages][2][StreamedTile::kSize];
+    T grad_scores[kStages][kTransposed ? ScoreTile::kSize : kChunk];
     KeepBits keep_bits[kStages];
     QueryTerms query_terms[kStages][kTransposed ? kStep : 1];
   };

@@ -4,13 +4,8 @@ from typing import Any
 
 # A model gives these to any attention but transformers' own, in place of a mask.
 SPARSE = {"indices": "sparse attention", "block_indices": "sparse attention"}
-# These change the result, and the kernels do not have them.
-UNSERVED = {
-    "softcap": "soft-capped scores",
-    "s_aux": "attention sinks",
-    "sinks": "attention sinks",
-    **SPARSE,
-}
+# These change the result. Neither a fused layer nor a cache has them.
+UNSERVED = ("softcap", "s_aux", "sinks", *SPARSE)
 
 
 def is_requested(output: str, config: Any, arguments: dict[str, Any]) -> bool:

@@ -1,76 +1,24 @@
 """`attn_implementation="tileformer"`, which importing this file registers."""
 
-import functools
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, masking_utils
-from transformers.modeling_utils import AttentionInterface, PreTrainedModel
+from transformers import masking_utils
+from transformers.modeling_utils import AttentionInterface
 
+from ..._dispatch import attention as variants
 from ..._dispatch import sdpa
 from ..._dispatch.interception import ATTENTION, SDPA, any_mode, replaced
-from ..._dispatch.paths import AttentionCall, choose
-from ..._ops import stock_attention
-from ..._ops.attention import attention
+from ..._dispatch.paths import choose
 from ..._ops.masks import Masks
-from ..._ops.support import cast_for_autocast
+from ..._ops.variant import Variant
 from ..._runtime.tensors import can_read_back
-from ..._runtime.tracing import untraced
-from .arguments import UNSERVED, is_requested
-from .causal_mask import CausalMask, as_dense, causal_mask, is_unchanged
+from .arguments import SPARSE, is_requested
 from .former import former_name, function_named, is_replaced
-
-NAME = "tileformer"
-
-
-@untraced
-def _takes_sdpa_masks(config_class: type) -> bool:
-    return _has_model_on_the_interface(config_class)
-
-
-@functools.cache
-def _has_model_on_the_interface(config_class: type) -> bool:
-    """transformers lets any model ask for a registered attention, even one that never calls it.
-
-    Such a model would add a bool mask to its scores. A derived config stands for its base's models.
-    """
-    pending, models = [PreTrainedModel], []
-    while pending:
-        cls = pending.pop()
-        pending += cls.__subclasses__()
-        if cls.config_class is config_class and cls.__module__.startswith("transformers"):
-            models.append(cls)
-    if models:
-        return any(m._supports_sdpa and m._can_set_attn_implementation() for m in models)
-    bases = [base for base in config_class.__bases__ if base is not PreTrainedConfig]
-    return all(map(_has_model_on_the_interface, bases))
-
-
-def create_mask(**arguments: Any) -> Tensor | None:
-    """As for "sdpa", but a causal mask is never left out.
-
-    Mere padding is expanded and not copied, and is not read on the host.
-    """
-    config_class = type(arguments.get("config"))
-    if not _takes_sdpa_masks(config_class):
-        raise ValueError(
-            f'attn_implementation="{NAME}" cannot serve a model with a {config_class.__name__}, '
-            'which does not run "sdpa" through the attention interface of transformers'
-        )
-    padding = arguments.get("attention_mask")
-    is_bidirectional = arguments.get("mask_function") is masking_utils.bidirectional_mask_function
-    keys = arguments["kv_length"]
-    shape = (arguments["batch_size"], 1, arguments["q_length"], keys)
-    if padding is not None and is_bidirectional and padding.dim() == 2:
-        first = arguments.get("kv_offset", 0)
-        padding = masking_utils.prepare_padding_mask(padding, keys, first)
-        return padding[:, None, None, first : first + keys].expand(shape)
-    mask = masking_utils.sdpa_mask(**arguments)
-    if mask is None and arguments.get("allow_is_causal_skip", True):
-        return causal_mask(shape, arguments.get("device", "cpu"))
-    return mask
+from .lazy_mask import LazyMask, as_dense, is_unchanged
+from .mask_structure import CAUSAL, EVERYTHING, Structure
+from .masks import NAME, create_mask
 
 
 def attend(
@@ -88,24 +36,28 @@ def attend(
     """From [batch, heads, length, size] to [batch, length, heads, size]. In a mask, True keeps."""
     former, home = former_name(module), type(module).__module__
     is_patched = former is not None and is_replaced(former, home)
-    for name, feature in UNSERVED.items():
+    for name, feature in SPARSE.items():
         if arguments.get(name) is not None and not is_patched:
             raise ValueError(f'attn_implementation="{NAME}" does not have {feature} ({name})')
-    keeps, causal = _read_mask(attention_mask, query.size(2), key.size(2))
+    softcap, sinks = arguments.get("softcap"), arguments.get("s_aux", arguments.get("sinks"))
+    sdpa_serves = not softcap and sinks is None
+    wants_weights = is_requested("output_attentions", getattr(module, "config", None), arguments)
+    watcher = replaced(ATTENTION if former == "eager" else SDPA) or any_mode()
+    hands_over = is_patched or bool(watcher and (former or (sdpa_serves and not wants_weights)))
+    only_causal = hands_over or wants_weights or position_bias is not None
+    keeps, structure = _read_mask(attention_mask, query, key, only_causal)
     # Without a mask "eager" sees every key, while "sdpa" goes by this flag. One of them is wrong.
     claims_causality = getattr(module, "is_causal", False) if is_causal is None else is_causal
     if claims_causality and query.size(2) > 1:
-        if former == "sdpa" and _without_ones(keeps) is None:
-            keeps, causal = None, True
+        if former == "sdpa" and structure is EVERYTHING and _without_ones(keeps) is None:
+            keeps, structure = None, CAUSAL
         elif former is None and attention_mask is None:
             raise ValueError(
                 f'attn_implementation="{NAME}" needs an attention_mask here: '
                 f'{type(module).__name__} is causal but got no mask, so under "eager" it would see '
                 "future tokens"
             )
-    wants_weights = is_requested("output_attentions", getattr(module, "config", None), arguments)
-    watcher = replaced(ATTENTION if former == "eager" else SDPA) or any_mode()
-    if is_patched or (watcher and (former or not wants_weights)):
+    if hands_over:
         if watcher:
             choose(query, module=module, stock_because=watcher)
         if position_bias is not None:
@@ -113,23 +65,55 @@ def attend(
         if former == "eager":
             keeps = _as_added(attention_mask, query.dtype)
         else:
-            keeps, arguments["is_causal"] = _without_ones(keeps), causal
+            keeps, arguments["is_causal"] = _without_ones(keeps), structure.right == 0
         return function_named(former or "sdpa", home)(
             module, query, key, value, keeps, dropout=dropout, scaling=scaling, **arguments
         )
-    mask = _with_bias(keeps, position_bias)
-    if wants_weights:
-        context, weights = _attend_with_weights(
-            module, query, key, value, mask, causal, dropout, scaling
-        )
+
+    if sdpa_serves and not wants_weights and position_bias is None and _is_plain(structure):
+        grouped, causal = bool(key.size(1) != query.size(1)), structure.right == 0
+        context = sdpa.attend(query, key, value, keeps, dropout, causal, scaling, grouped, module)
+        context, weights = context.transpose(1, 2), None
     else:
-        grouped = bool(key.size(1) != query.size(1))
-        context = sdpa.attend(query, key, value, mask, dropout, causal, scaling, grouped, module)
-        weights = None
-    context = context.transpose(1, 2)
-    if keeps is not None and _differs_by_query(keeps) and former != "sdpa":
-        context, weights = _spread_empty_rows(context, weights, value, keeps)
+        documents = structure.documents
+        variant = Variant(*structure[:2], False, float(softcap or 0), sinks, documents, documents)
+        masks = Masks(_four_axes(keeps), _four_axes(position_bias), False, True)
+        intercepted = replaced(ATTENTION) if wants_weights else None
+        heads = _as_kernels_take(query, key, value, documents is not None)
+        context, weights = variants.attend(
+            *heads, masks, variant, dropout, scaling, wants_weights, module, intercepted
+        )
+        context = context.transpose(1, 2).reshape(-1, query.size(2), query.size(1), value.size(3))
+    if former != "sdpa" and sinks is None:  # a sink takes all the weight of an empty row
+        sees = structure.sees_any
+        if keeps is not None and _differs_by_query(keeps):
+            sees = keeps.any(3, keepdim=True)
+        if sees is not None:
+            context, weights = _spread_empty_rows(context, weights, value, sees)
     return context.contiguous(), weights
+
+
+def _is_plain(structure: Structure) -> bool:
+    return structure.documents is None and structure[:2] in (CAUSAL[:2], EVERYTHING[:2])
+
+
+def _four_axes(mask: Tensor | None) -> Tensor | None:
+    return mask if mask is None or mask.dim() == 4 else mask[(None,) * (4 - mask.dim())]
+
+
+def _as_kernels_take(
+    query: Tensor, key: Tensor, value: Tensor, packs: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    if not variants.shapes_agree(query.shape, key.shape, value.shape):
+        batch = max(query.size(0), key.size(0), value.size(0))
+        query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
+        if not variants.shapes_agree(query.shape, key.shape, value.shape):
+            raise RuntimeError(f"{sdpa.describe_shapes(query, key, value)}, which do not agree")
+    if packs:
+        query, key, value = (
+            x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (query, key, value)
+        )
+    return query, key, value
 
 
 def _as_added(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -146,15 +130,21 @@ def _without_ones(mask: Tensor | None) -> Tensor | None:
     return None if can_read_back(mask) and mask.all() else mask
 
 
-def _read_mask(mask: Tensor | None, queries: int, keys: int) -> tuple[Tensor | None, bool]:
-    """The mask for the kernels, and whether they are to apply causality themselves."""
-    if not isinstance(mask, CausalMask):
-        return mask, False
-    if is_unchanged(mask) and mask.size(2) == queries and mask.size(3) == keys:
-        if queries == 1:  # a branch, since a compiled comparison of sizes is not a bool
-            return None, False
-        return None, True
-    return as_dense(mask), False
+def _read_mask(
+    mask: Tensor | None, query: Tensor, key: Tensor, only_causal: bool
+) -> tuple[Tensor | None, Structure]:
+    """The mask for the kernels, and the structure that they are to apply themselves."""
+    if not isinstance(mask, LazyMask):
+        return mask, EVERYTHING
+    structure = mask._structure
+    fits = mask.size(2) == query.size(2) and mask.size(3) == key.size(2)
+    if structure.documents is not None:
+        fits = fits and mask.size(0) == query.size(0)
+    if only_causal:
+        fits = fits and structure.padding is None and _is_plain(structure)
+    if fits and is_unchanged(mask):
+        return structure.padding, structure
+    return as_dense(mask), EVERYTHING
 
 
 def _differs_by_query(mask: Tensor) -> bool:
@@ -163,47 +153,16 @@ def _differs_by_query(mask: Tensor) -> bool:
 
 
 def _spread_empty_rows(
-    context: Tensor, weights: Tensor | None, value: Tensor, keeps: Tensor
+    context: Tensor, weights: Tensor | None, value: Tensor, sees: Tensor
 ) -> tuple[Tensor, Tensor | None]:
     """A query that may see no key, as left padding is, gets equal weights, as under "eager".
 
     The kernels give it zeros. That would show in real tokens after a convolution or a recurrence.
+    `sees` is [batch, 1 or heads, queries, 1].
     """
-    sees = keeps.any(3, keepdim=True)  # [batch, 1 or heads, queries, 1]
     mean = value.mean(2).to(context.dtype).repeat_interleave(context.size(2) // value.size(1), 1)
     context = torch.where(sees.transpose(1, 2), context, mean[:, None])
     return context, None if weights is None else torch.where(sees, weights, 1 / value.size(2))
-
-
-def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
-    if mask is None or bias is None:
-        return bias if mask is None else mask
-    return torch.where(mask, bias, -math.inf) if mask.dtype is torch.bool else mask + bias
-
-
-def _attend_with_weights(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    causal: bool,
-    dropout: float,
-    scale: float | None,
-) -> tuple[Tensor, Tensor | None]:
-    key, value = (t.repeat_interleave(query.size(1) // t.size(1), 1) for t in (key, value))
-    masks = Masks(None, mask, causal, true_keeps=True)
-    call = AttentionCall(query.size(3), (mask,), need_weights=True, drops=dropout > 0)
-    others, intercepted = (key, value, mask), replaced(ATTENTION)
-    kind = choose(query, others, module=module, attention=call, stock_because=intercepted).attention
-    if not kind:
-        return stock_attention.attend(query, key, value, masks, dropout, True, scale)
-    query, key, value = cast_for_autocast(query, key, value)
-    context, weights = attention(
-        query, key, value, masks, kind=kind, dropout=dropout, scale=scale, need_weights=True
-    )
-    assert weights is not None
-    return context, stock_attention.as_stock_weights(weights)
 
 
 AttentionInterface.register(NAME, attend)

@@ -23,8 +23,8 @@ from ..._runtime.tensors import KERNEL_DTYPES
 from ..._runtime.tracing import can_leave_graph, outside_graph, through_operators, untraced
 from .arguments import is_requested
 from .attention import NAME
-from .causal_mask import CausalMask, as_dense
 from .former import former_name, is_replaced
+from .lazy_mask import LazyMask, as_dense
 from .probe import disagreement
 from .reader import RECORDER, Family
 
@@ -220,4 +220,4 @@ def _arrange(mask: Any, x: Tensor) -> Masks | None:
     has_one_row = queries == 1 or (queries == length and mask.stride(2) == 0)
     if has_one_row and heads == 1 and batch == x.size(0):
         return Masks(mask[:, :, :1], None, False, True)
-    return Masks(None, as_dense(mask) if isinstance(mask, CausalMask) else mask, False, True)
+    return Masks(None, as_dense(mask) if isinstance(mask, LazyMask) else mask, False, True)

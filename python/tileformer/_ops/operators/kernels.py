@@ -98,12 +98,10 @@ batched_product = define(
     _C.batched_product,
     _fake_product,
 )
-softmax_forward = define(
-    "softmax_forward", "(Tensor input) -> Tensor", _C.softmax_forward, _empty_like
-)
-softmax_backward = define(
-    "softmax_backward",
-    "(Tensor grad_output, Tensor output) -> Tensor",
+softmax = define("softmax", "(Tensor input, int axis) -> Tensor", _C.softmax_forward, _empty_like)
+softmax_gradient = define(
+    "softmax_gradient",
+    "(Tensor grad_output, Tensor output, int axis) -> Tensor",
     _C.softmax_backward,
     _empty_like,
 )

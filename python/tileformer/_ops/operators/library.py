@@ -28,7 +28,3 @@ def draw_seed(like: torch.Tensor) -> torch.Tensor:
         # The value of `_C.draw_seed`, so that a mode does not change a call's masks.
         return torch.randint(-(2**63), 0, (1,), device=like.device) & (2**63 - 1)
     return torch.randint(2**63 - 1, (1,), device=like.device)
-
-
-def mask_gradient(grad_scores: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    return grad_scores.float().sum_to_size(mask.shape).to(mask.dtype)

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from ... import _C
-from ..masks import Masks
-from ..stock_attention import probabilities
+from ..masks import Masks, Sequences
+from ..stock_attention import as_rectangles, probabilities, repeat_heads
+from ..variant import PLAIN, Variant
 from .gradients import differentiate
+
+_Pair = tuple[Tensor, Tensor]
 
 
 def dropped(x: Tensor, site: int, rate: float, seed: Tensor | None) -> Tensor:
@@ -32,14 +35,15 @@ def attend(
     dropout: float,
     seed: Tensor | None,
     site: int = 0,
+    variant: Variant = PLAIN,
 ) -> tuple[Tensor, Tensor]:
     """On [batch, heads, length, size] tensors, in float32 or wider.
 
     Returns the context and the weights.
     """
-    group = query.size(1) // max(key.size(1), 1)
-    key, value = (widened(tensor).repeat_interleave(group, 1) for tensor in (key, value))
-    weights = dropped(probabilities(widened(query), key, masks, scale), site, dropout, seed)
+    key, value = repeat_heads(query, widened(key), widened(value))
+    probs = probabilities(widened(query), key, masks, scale, variant)
+    weights = dropped(probs, site, dropout, seed)
     return (weights @ value).to(query.dtype), weights.to(query.dtype)
 
 
@@ -47,13 +51,25 @@ def backward(
     grads: Sequence[Tensor | None],
     inputs: Sequence[Tensor | None],
     wanted: Sequence[bool],
-    seed: Tensor | None,
     options: _C.AttentionOptions,
 ) -> list[Tensor | None]:
-    """`inputs` are the query, key, value and both masks."""
+    """The inputs are those of the `attention` operator, and the first six have gradients."""
+    query_starts, key_starts, seed = inputs[6:]
 
-    def run(query: Tensor, key: Tensor, value: Tensor, *masks: Tensor) -> tuple[Tensor, Tensor]:
-        arranged = Masks(masks[0], masks[1], options.causal, options.true_keeps)
-        return attend(query, key, value, arranged, options.scale, options.dropout, seed)
+    def on_kernels_bits(q: Tensor, k: Tensor, v: Tensor, masks: Masks, variant: Variant) -> _Pair:
+        return attend(q, k, v, masks, options.scale, options.dropout, seed, 0, variant)
 
-    return differentiate(run, inputs, wanted, grads)
+    def run(query: Tensor, key: Tensor, value: Tensor, *others: Tensor) -> _Pair:
+        padding, general, sinks = others
+        variant = Variant(options.left, options.right, options.aligns_last, options.softcap, sinks)
+        if query_starts is None or key_starts is None:
+            masks = Masks(padding, general, False, options.true_keeps)
+            return on_kernels_bits(query, key, value, masks, variant)
+        packed = variant._replace(
+            queries=Sequences(query_starts, min(options.longest_query, query.size(2))),
+            keys=Sequences(key_starts, min(options.longest_key, key.size(2))),
+        )
+        context = as_rectangles(lambda *x: on_kernels_bits(*x)[0], (query, key, value), packed)
+        return context, context.new_empty(0)  # tiled attention has no weights
+
+    return differentiate(run, inputs[:6], wanted, grads)

@@ -62,8 +62,8 @@ def batched_product(
     return alpha * (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
 
 
-def softmax_backward(grad_output: Tensor, output: Tensor) -> Tensor:
-    return internals.softmax_backward(grad_output, output, -1, output.dtype)
+def softmax_gradient(grad_output: Tensor, output: Tensor, axis: int) -> Tensor:
+    return internals.softmax_backward(grad_output, output, axis, output.dtype)
 
 
 def to_heads(by_token: Tensor, heads: int, parts: int, bias: _Maybe) -> Tensor:

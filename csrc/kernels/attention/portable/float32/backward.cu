@@ -5,7 +5,7 @@
 //   grad_key    = scale * grad_scores^T @ query
 //   grad_query  = scale * grad_scores @ key
 //
-// A block owns a tile of keys, and streams the queries of every head that shares them. Its warps
+// A block owns a tile of keys, and streams the queries of several heads that share them. Its warps
 // meet in shared memory for the last product, while the next queries arrive. Where one tile holds
 // all keys, that is the whole backward. Otherwise a first kernel finds each query's terms and
 // zeroes its gradient, and the blocks add to that.
@@ -16,17 +16,17 @@
 
 namespace tileformer::portable::float32 {
 
-// `shares` blocks take turns at a head's tiles of keys. To fix the order of the query gradient's
+// So many `blocks` take turns at a head's tiles of keys. To fix the order of the query gradient's
 // sum, there are as many rounds, a launch each, and no two blocks of a round have the same queries.
 struct BackwardPlan {
   int tiles;
-  int shares;
+  int blocks;
   int rounds;
   int round;
   int round_queries;
   float largest_split;
   bool aligned;
-  RowTerms* terms;  // [batch, heads, queries], with more than one tile
+  RowTerms* terms;  // laid out as the statistics, with more than one tile
 };
 
 namespace {
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kPreparedRows* kLanesPerQuery)
   const AttentionParams& p = params.forward;
   const BlockPlace place(p.heads, ceil_div(p.queries.length, kPreparedRows));
   const Sequence queries(p.queries, place.batch);
-  const int64_t first_row = first_score_row(p, place.batch, place.head);
+  const int64_t first_row = first_statistic(p, place.batch, place.head);
   const int row = place.tile * kPreparedRows + threadIdx.x / kLanesPerQuery;
   const RowTerms terms = row_terms(queries.matrix<float>(params.grad_out, place.head, p.value_size),
                                    queries.matrix<float>(p.out, place.head, p.value_size),
@@ -70,7 +70,7 @@ class QueryStream {
   static constexpr int kStep = Traits::kStep;
 
  public:
-  const HeadMasking masking;
+  const HeadMasking<float> masking;
 
   __device__ __forceinline__ QueryStream(const AttentionBackwardParams& params,
                                          const BackwardPlan& plan, const BlockPlace& place,
@@ -82,7 +82,8 @@ class QueryStream {
         plan_(plan),
         queries_(p_.queries, place.batch),
         head_(head),
-        first_row_(first_score_row(p_, place.batch, head)),
+        batch_(place.batch),
+        first_row_(first_statistic(p_, place.batch, head)),
         keys_(keys),
         warp_(warp) {
     const int turn = place.tile + plan.round;
@@ -91,6 +92,7 @@ class QueryStream {
                           : (turn < plan.rounds ? turn : turn - plan.rounds) * plan.round_queries;
     next_ = has_all_keys() ? 0 : max(first, masking.first_query(keys.begin) / kStep * kStep);
     end_ = min(first + plan.round_queries, queries_.length());
+    if (!has_all_keys()) end_ = min(end_, round_up(masking.end_query(keys.end), kStep));
   }
 
   // Starts to bring the next step that is not wholly masked. Returns whether there is one.
@@ -127,12 +129,12 @@ class QueryStream {
       }
     }
     if (p_.dropout.active()) {
+      const int64_t first_row = first_score_row(p_, batch_, head_) + next_;
       const unsigned words = ceil_div(keys_.end - keys_.begin, kKeepWordBits);
 #pragma unroll 1
       for (unsigned index = threadIdx.x; index < words * kStep; index += blockDim.x) {
-        shared.keep_bits.words[index / kStep][index % kStep] =
-            p_.dropout.keep_word(dropout_key, first_row_ + next_ + index % kStep,
-                                 keys_.begin / kKeepWordBits + index / kStep);
+        shared.keep_bits.words[index / kStep][index % kStep] = p_.dropout.keep_word(
+            dropout_key, first_row + index % kStep, keys_.begin / kKeepWordBits + index / kStep);
       }
     }
     return true;
@@ -189,7 +191,8 @@ class QueryStream {
   const BackwardPlan& plan_;
   Sequence queries_;
   int head_;
-  int64_t first_row_;
+  int batch_;
+  int64_t first_row_;  // among the statistics
   Span keys_;
   int warp_;
   int next_;
@@ -207,8 +210,8 @@ __global__ void __launch_bounds__(BackwardTraits<kShape>::kMostThreads,
   await_earlier_kernels();
   using Traits = BackwardTraits<kShape>;
   const AttentionParams& p = params.forward;
-  const BlockPlace place(p.heads_per_key_head == 1 ? p.heads : p.heads / p.heads_per_key_head,
-                         plan.shares);
+  const BlockPlace place(params.heads_per_share == 1 ? p.heads : params.shares(), plan.blocks);
+  const int first_head = place.head * params.heads_per_share;
   const Sequence keys(p.keys, place.batch);
   const int block_rows = warp_count() * Traits::kWarpRows;
   const int warp = warp_index();
@@ -216,24 +219,26 @@ __global__ void __launch_bounds__(BackwardTraits<kShape>::kMostThreads,
   const auto unchanged = [](int) { return 1.f; };
 
 #pragma unroll 1
-  for (int tile = place.tile; tile < plan.tiles; tile += plan.shares) {
+  for (int tile = place.tile; tile < plan.tiles; tile += plan.blocks) {
     const Span block_keys{tile * block_rows, (tile + 1) * block_rows};
     if (tile > 0 && block_keys.begin >= keys.length()) return;
     if (tile != place.tile) __syncthreads();  // everybody has left the last tile's keys
     KeyWarp<Traits> own(p, warp, block_keys.begin);
-    const auto own_rows = [&](const HeadTensor& tensor, int columns) {
-      return keys.matrix<float>(tensor, place.head, columns).from(own.first_key());
+    const auto own_rows = [&](const HeadTensor& tensor, int head, int columns) {
+      return keys.matrix<float>(tensor, head, columns).from(own.first_key());
     };
-    own.fetch(own_rows(p.key, p.head_size), own_rows(p.value, p.value_size), plan.aligned);
+    const int key_head = p.heads_per_key_head == 1 ? first_head : first_head / p.heads_per_key_head;
+    own.fetch(own_rows(p.key, key_head, p.head_size), own_rows(p.value, key_head, p.value_size),
+              plan.aligned);
 
     float largest_resident = 0.f;
     unsigned steps = 0;
     constexpr int kBankedSteps = kBankedTerms / Traits::kStep;
     Bank<typename Traits::Result> key_bank, value_bank;
 #pragma unroll 1
-    for (int member = 0; member < p.heads_per_key_head; ++member) {
-      QueryStream<Traits> stream(params, plan, place, place.head * p.heads_per_key_head + member,
-                                 block_keys, keys.length(), warp);
+    for (int member = 0; member < params.heads_per_share; ++member) {
+      QueryStream<Traits> stream(params, plan, place, first_head + member, block_keys,
+                                 keys.length(), warp);
       for (Step step{};; ++steps) {
         const bool has_next = stream.fetch(dropout_key);
         stream.put_gradient(step);
@@ -255,8 +260,9 @@ __global__ void __launch_bounds__(BackwardTraits<kShape>::kMostThreads,
       key_bank.withdraw(own.grad_key, unchanged);
       value_bank.withdraw(own.grad_value, unchanged);
     }
-    store_rows(own.grad_key, own_rows(params.grad_key, p.head_size), plan.aligned, plan.round > 0);
-    store_rows(own.grad_value, own_rows(params.grad_value, p.value_size), plan.aligned,
+    store_rows(own.grad_key, own_rows(params.grad_key, place.head, p.head_size), plan.aligned,
+               plan.round > 0);
+    store_rows(own.grad_value, own_rows(params.grad_value, place.head, p.value_size), plan.aligned,
                plan.round > 0);
   }
 }
@@ -264,11 +270,11 @@ __global__ void __launch_bounds__(BackwardTraits<kShape>::kMostThreads,
 namespace {
 
 // Enough to fill the GPU, while a round still has some steps to make up for its launch.
-int repeatable_rounds(const TileShape& shape, int64_t key_heads, int tiles, int queries) {
+int repeatable_rounds(const TileShape& shape, int64_t shares, int tiles, int queries) {
   constexpr int kFewestQueries = 128;
   const int64_t blocks = int64_t{multiprocessor_count()} * shape.blocks_per_multiprocessor;
   const int64_t most =
-      std::min({blocks / key_heads, int64_t{tiles}, int64_t{queries / kFewestQueries}});
+      std::min({blocks / shares, int64_t{tiles}, int64_t{queries / kFewestQueries}});
   return ceil_div(tiles, ceil_div(tiles, static_cast<int>(std::max<int64_t>(most, 1))));
 }
 
@@ -278,7 +284,7 @@ size_t backward_scratch_bytes(const AttentionParams& p) {
   size_t bytes = 0;
   with_shape<kBackwardShapes>(p, p.keys.length, [&](auto shape) {
     if (Tiling::of(kBackwardShapes[shape], p.keys.length).tiles == 1) return;
-    bytes = sizeof(RowTerms) * p.batch * p.heads * p.queries.length;
+    bytes = sizeof(RowTerms) * p.query_rows();
   });
   return bytes;
 }
@@ -286,15 +292,15 @@ size_t backward_scratch_bytes(const AttentionParams& p) {
 void launch_backward(const AttentionBackwardParams& params, bool repeatable, void* scratch,
                      cudaStream_t stream) {
   const AttentionParams& p = params.forward;
-  const int64_t key_heads = int64_t{p.batch} * (p.heads / p.heads_per_key_head);
-  if (key_heads == 0) return;
+  const int64_t shares = int64_t{p.batch} * params.shares();
+  if (shares == 0) return;
   with_shape<kBackwardShapes>(p, p.keys.length, [&](auto shape) {
     using Traits = BackwardTraits<shape.value>;
     const auto [tiles, warps] = Tiling::of(Traits::kShape, p.keys.length);
     const int rounds =
-        repeatable ? repeatable_rounds(Traits::kShape, key_heads, tiles, p.queries.length) : 1;
+        repeatable ? repeatable_rounds(Traits::kShape, shares, tiles, p.queries.length) : 1;
     BackwardPlan plan{.tiles = tiles,
-                      .shares = repeatable ? rounds : tiles,
+                      .blocks = repeatable ? rounds : tiles,
                       .rounds = rounds,
                       .round_queries = round_up(ceil_div(p.queries.length, rounds), Traits::kStep),
                       .largest_split = kLargestSplitInput / std::max(p.dropout.scale, 1.F),
@@ -307,7 +313,7 @@ void launch_backward(const AttentionBackwardParams& params, bool repeatable, voi
                     {grid_size(blocks), kPreparedRows * kLanesPerQuery}, stream, params, plan);
     }
     for (; plan.round != rounds; ++plan.round) {
-      launch<Traits>(attention_backward<shape.value>, "attention_backward", key_heads * plan.shares,
+      launch<Traits>(attention_backward<shape.value>, "attention_backward", shares * plan.blocks,
                      warps, stream, params, plan);
     }
   });

@@ -50,7 +50,8 @@ class KeyWarp {
   }
 
   // Adds to both gradients, and leaves the scores' gradient in shared memory.
-  __device__ __forceinline__ void differentiate(const HeadMasking& masking, const Step& step) {
+  __device__ __forceinline__ void differentiate(const HeadMasking<float>& masking,
+                                                const Step& step) {
     const auto& shared = block_storage<Traits>();
 #pragma unroll 1
     for (int row = 0; step.queries.begin + row < step.queries.end; row += Traits::kSlab) {
@@ -60,9 +61,9 @@ class KeyWarp {
       const float* sGradOut = shared.grad_out + row * Tile::kColumns;
       Scores scores, grads;
       rK_.template multiply_by_transpose<true>(scores, sQ, step.has_huge);
-      masking.apply<true>(scores, first_key_, query, step.needs);
+      masking.apply<true, true>(scores, first_key_, query, step.needs);
       rV_.template multiply_by_transpose<true>(grads, sGradOut, step.has_huge);
-      if (step.has_noise) {
+      if (step.has_noise || p_.softcap != 0.f) {
         differentiate_softmax<true, true>(scores, grads, row);
       } else if (p_.dropout.active()) {
         differentiate_softmax<true, false>(scores, grads, row);
@@ -84,13 +85,14 @@ class KeyWarp {
   __device__ __forceinline__ static WarpCopy<Tile> copy() { return {0, 1, Traits::kWarpRows}; }
 
   // Takes scores to dropped probabilities (without dropout's scale), and the gradient of those to
-  // the gradient of the scores.
-  template <bool kMayDrop, bool kHasNoise>
+  // the gradient of the scores. kIsUnusual allows for noise, and for a cap.
+  template <bool kMayDrop, bool kIsUnusual>
   __device__ __forceinline__ void differentiate_softmax(Scores& scores, Scores& grads,
                                                         int first_row) const {
     const auto& shared = block_storage<Traits>();
     const unsigned lane = lane_index();
-    const float unit = HeadMasking::score_unit(p_);
+    const float unit = p_.score_unit;
+    const CapSlope slope(p_);
     const uint32_t* words =
         shared.keep_bits.words[static_cast<unsigned>(warp_row_) / kKeepWordBits];
     const uint32_t first_bit = 1U << (warp_row_ % kKeepWordBits + fragment_row(lane, 0));
@@ -98,7 +100,7 @@ class KeyWarp {
     for (int j = 0; j < Scores::kLaneColumns; ++j) {
       const int row = first_row + fragment_column(lane, j);
       const RowTerms terms = shared.terms[row];
-      const uint32_t word = kMayDrop && (!kHasNoise || p_.dropout.active()) ? words[row] : ~0U;
+      const uint32_t word = kMayDrop && (!kIsUnusual || p_.dropout.active()) ? words[row] : ~0U;
 #pragma unroll
       for (int i = 0; i < Scores::kLaneRows; ++i) {
         const bool kept = !kMayDrop || (word & first_bit << fragment_row(0, i)) != 0;
@@ -106,8 +108,9 @@ class KeyWarp {
                            terms.statistics.inverse_total;
         const float excess =
             fmaf(grads.at[i][j], kept ? p_.dropout.scale : 0.f, -terms.expected_grad);
+        const float factor = kIsUnusual ? prob * slope(scores.at[i][j]) : prob;
         scores.at[i][j] = kept ? prob : 0.f;
-        grads.at[i][j] = prob * (kHasNoise && fabsf(excess) < terms.noise ? 0.f : excess);
+        grads.at[i][j] = factor * (kIsUnusual && fabsf(excess) < terms.noise ? 0.f : excess);
       }
     }
   }

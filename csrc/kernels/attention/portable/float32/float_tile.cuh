@@ -35,7 +35,7 @@ struct FloatTile {
 
 // A warp copies a tile a band of rows at a time.
 template <class Tile>
-struct Band {
+struct RowBand {
   static constexpr int kRows = Tile::kColumns == 8 ? 16 : 8;
   static constexpr int kSize = kRows * Tile::kColumns;
 

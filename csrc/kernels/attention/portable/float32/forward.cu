@@ -21,7 +21,8 @@ class RunningOutput {
   static constexpr int kLaneRows = Result::kLaneRows;
 
  public:
-  __device__ __forceinline__ explicit RunningOutput(float score_unit) : softmax_(score_unit) {}
+  __device__ __forceinline__ RunningOutput(float score_unit, float sink)
+      : softmax_(score_unit, sink) {}
 
   // Unnormalised sums of huge values could overflow where their mean does not, so from the first
   // such value on, they are divided by a power of two above the number of keys.
@@ -105,7 +106,9 @@ __global__ void __launch_bounds__(ForwardTraits<kShape>::kMostThreads,
   using Tile = typename Traits::Tile;
   constexpr int kStep = Traits::kStep;
   constexpr int kWarpRows = Traits::kWarpRows;
-  const BlockPlace place(p.heads, plan.tiles);
+  const BlockPlace place(p.heads * p.key_splits, plan.tiles);  // with the output's heads
+  const int head = p.key_splits == 1 ? place.head : place.head / p.key_splits;
+  const int split = place.head - head * p.key_splits;
   const Sequence queries(p.queries, place.batch);
   const Sequence keys(p.keys, place.batch);
   // Tiles run last to first, because under causality the last have the most work.
@@ -115,13 +118,14 @@ __global__ void __launch_bounds__(ForwardTraits<kShape>::kMostThreads,
   const Span block_queries{first_query, first_query + block_rows};
   const int warp = warp_index();
   const int warp_query = first_query + warp * kWarpRows;
-  const int64_t warp_row = first_score_row(p, place.batch, place.head) + warp_query;
-  const auto own = [&](const HeadTensor& tensor, int columns) {
-    return queries.matrix<float>(tensor, place.head, columns).from(warp_query);
+  const int64_t warp_row = first_score_row(p, place.batch, head) + warp_query;
+  const auto own = [&](const HeadTensor& tensor, int its_head, int columns) {
+    return queries.matrix<float>(tensor, its_head, columns).from(warp_query);
   };
-  const int key_head = p.heads_per_key_head == 1 ? place.head : place.head / p.heads_per_key_head;
-  const HeadMasking masking(p, place.batch, place.head, queries.length(), keys.length());
-  const int end_key = masking.end_key(block_queries.end);
+  const int key_head = p.heads_per_key_head == 1 ? head : head / p.heads_per_key_head;
+  const HeadMasking<float> masking(p, place.batch, head, queries.length(), keys.length());
+  const Span own_keys = keys_of_split<kStep>(masking.keys_of(block_queries), split, p.key_splits);
+  const int end_key = own_keys.end;
   const int warp_end_key =
       warp_query < queries.length() ? masking.end_key(warp_query + kWarpRows) : 0;
   const uint64_t dropout_key = p.dropout.key();
@@ -129,9 +133,9 @@ __global__ void __launch_bounds__(ForwardTraits<kShape>::kMostThreads,
   auto& own_shared = warp_storage<Traits>(warp);
 
   const WarpCopy<Tile> own_copy{0, 1, kWarpRows};
-  own_copy.start(own_shared.queries, own(p.query, p.head_size), plan.aligned);
+  own_copy.start(own_shared.queries, own(p.query, head, p.head_size), plan.aligned);
   ResidentRows<Tile, kWarpRows, Traits::kInRegisters> rQ(own_shared.queries);
-  RunningOutput<Traits> out(HeadMasking::score_unit(p));
+  RunningOutput<Traits> out(p.score_unit, split == 0 ? p.sink_score(head) : -INFINITY);
 
   const Rows gK = keys.matrix<float>(p.key, key_head, p.head_size);
   const Rows gV = keys.matrix<float>(p.value, key_head, p.value_size);
@@ -139,7 +143,7 @@ __global__ void __launch_bounds__(ForwardTraits<kShape>::kMostThreads,
     return WarpCopy<Tile>{warp, warp_count(),
                           min(kStep, round_up(end_key - key, Traits::kLeastSlab))};
   };
-  int next = 0;
+  int next = own_keys.begin;
   TileNeeds next_needs = kSkipTile;
   const auto fetch_next = [&](int stage) {
     while (next < end_key &&
@@ -181,7 +185,7 @@ __global__ void __launch_bounds__(ForwardTraits<kShape>::kMostThreads,
     const auto attend = [&](auto scores, int key) {
       rQ.template multiply_by_transpose<false>(scores, shared.keys[stage] + key * Tile::kColumns,
                                                has_huge);
-      masking.apply<false>(scores, warp_query, first_key + key, needs);
+      masking.apply<false, true>(scores, warp_query, first_key + key, needs);
       out.absorb(scores);
       if (p.dropout.active()) drop(scores, own_shared.keep_bits, key);
       out.add(scores, shared.values[stage] + key * Tile::kColumns, has_huge);
@@ -200,8 +204,13 @@ __global__ void __launch_bounds__(ForwardTraits<kShape>::kMostThreads,
   }
 
   if (steps > kBankedSteps) out.withdraw(bank);
-  out.store(own(p.out, p.value_size), plan.aligned, p.dropout.scale,
-            p.statistics ? reinterpret_cast<RowStatistics*>(p.statistics) + warp_row : nullptr);
+  auto* const statistics = reinterpret_cast<RowStatistics*>(p.statistics);
+  out.store(own(p.out, place.head, p.value_size), plan.aligned, p.dropout.scale,
+            statistics
+                ? statistics +
+                      first_statistic(p.queries, p.heads * p.key_splits, place.batch, place.head) +
+                      warp_query
+                : nullptr);
 }
 
 void launch_forward(const AttentionParams& p, cudaStream_t stream) {
@@ -209,8 +218,8 @@ void launch_forward(const AttentionParams& p, cudaStream_t stream) {
     using Traits = ForwardTraits<shape.value>;
     const Tiling tiling = Tiling::of(Traits::kShape, p.queries.length);
     launch<Traits>(attention_forward<shape.value>, "attention_forward",
-                   int64_t{p.batch} * p.heads * tiling.tiles, tiling.warps, stream, p,
-                   ForwardPlan{tiling.tiles, rows_are_aligned(p, {})});
+                   int64_t{p.batch} * p.heads * p.key_splits * tiling.tiles, tiling.warps, stream,
+                   p, ForwardPlan{tiling.tiles, rows_are_aligned(p, {})});
   });
 }
 

@@ -82,12 +82,12 @@ struct WarpCopy {
                                            at.row < rest.rows && at.column < rest.columns);
       };
       if (__builtin_expect(aligned, true)) {
-        return Band<Tile>::for_each_vector(lane_index(), [&](TileCoordinate at, int offset) {
+        return RowBand<Tile>::for_each_vector(lane_index(), [&](TileCoordinate at, int offset) {
           copy(std::integral_constant<int, kVectorFloats>{}, at, offset);
         });
       }
 #pragma unroll 1
-      for (unsigned index = lane_index(); index < Band<Tile>::kSize; index += kWarpSize) {
+      for (unsigned index = lane_index(); index < RowBand<Tile>::kSize; index += kWarpSize) {
         const TileCoordinate at{static_cast<int>(index / Tile::kColumns),
                                 static_cast<int>(index % Tile::kColumns)};
         copy(std::integral_constant<int, 1>{}, at, Tile::offset({0, at.column}, {at.row, 0}));
@@ -100,7 +100,7 @@ struct WarpCopy {
     float largest = 0.f;
     for_each_band([&](int row) {
 #pragma unroll
-      for (int offset = 0; offset < Band<Tile>::kSize; offset += kWarpSize * kVectorFloats) {
+      for (int offset = 0; offset < RowBand<Tile>::kSize; offset += kWarpSize * kVectorFloats) {
         const int own = row * Tile::kColumns + offset + lane_index() * kVectorFloats;
         largest = fmaxf(largest, fmaxf(largest_of(tile + own), largest_of(other + own)));
       }
@@ -112,7 +112,7 @@ struct WarpCopy {
   template <class Visit>
   __device__ __forceinline__ void for_each_band(Visit visit) const {
 #pragma unroll 1
-    for (int row = first * Band<Tile>::kRows; row < rows; row += stride * Band<Tile>::kRows) {
+    for (int row = first * RowBand<Tile>::kRows; row < rows; row += stride * RowBand<Tile>::kRows) {
       visit(row);
     }
   }

@@ -16,9 +16,13 @@ __device__ __forceinline__ float exponential(float score, float largest, float s
 template <int kLaneRows>
 class CompensatedSoftmax {
  public:
-  __device__ __forceinline__ explicit CompensatedSoftmax(float score_unit) : unit_(score_unit) {
+  // `sink` is -inf for none.
+  __device__ __forceinline__ CompensatedSoftmax(float score_unit, float sink) : unit_(score_unit) {
 #pragma unroll
-    for (float& largest : largest_) largest = -INFINITY;
+    for (int i = 0; i < kLaneRows; ++i) {
+      largest_[i] = sink;
+      total_[i] = sink != -INFINITY && lane_index() % kQuadSize == 0 ? 1.f : 0.f;
+    }
   }
 
   // Turns row i of `scores` into unnormalised probabilities. Returns what brings earlier ones to
@@ -61,8 +65,8 @@ class CompensatedSoftmax {
 
   float unit_;
   float largest_[kLaneRows];
-  float total_[kLaneRows] = {};  // this lane's share
-  float lost_[kLaneRows] = {};   // what rounding has left out of it
+  float total_[kLaneRows];      // this lane's share
+  float lost_[kLaneRows] = {};  // what rounding has left out of it
 };
 
 }  // namespace tileformer::portable::float32

@@ -1,8 +1,8 @@
-"""A causal mask that is built only if a model reads it.
+"""A mask of known structure, which is built only if a model reads it.
 
-"sdpa" leaves a plain causal mask out, and counts on each model to make up for that. Some do not,
-and see future tokens. This stands where that None would. To a model it is the dense mask, and our
-attention need not read it while it is unchanged.
+To a model it is the dense mask, and our attention goes by the structure while it is unchanged. It
+also stands where "sdpa" would leave a causal mask out: some models do not make up for that, and see
+future tokens.
 """
 
 from collections.abc import Callable
@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from ..._runtime.internals import forbid_reading, tree_map_only, without_subclass_functions
+from .mask_structure import Structure
 
 _MOST_SCORES_HELD = 2048 * 2048
-_UNREAD = "tileformer has not built this long causal mask; pass on `mask.clone()`, which builds it"
+_UNREAD = "tileformer has not built this long mask; pass on `mask.clone()`, which builds it"
 # What models ask about a mask, and torch.compile about an input. Anything else builds the mask.
 _PROPERTIES = (
     *("shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad", "_base"),
@@ -32,9 +33,10 @@ _READS_NO_VALUE = (
 )
 
 
-class CausalMask(Tensor):
-    """[batch, 1, queries, keys], in which True keeps. Query i sees keys 0 to i; a lone one, all."""
+class LazyMask(Tensor):
+    """[batch, 1, queries, keys], in which True keeps."""
 
+    _structure: Structure
     _dense: Tensor | None
 
     @classmethod
@@ -45,7 +47,7 @@ class CausalMask(Tensor):
         if func in _READS_NO_VALUE:
             with without_subclass_functions():
                 return func(*args, **kwargs)
-        if args and isinstance(mask := args[0], CausalMask) and mask._dense is None:
+        if args and isinstance(mask := args[0], LazyMask) and mask._dense is None:
             # Checkpointing, `generate` and `device_map` do these on the way to a layer.
             if func in (Tensor.detach, Tensor.contiguous):
                 return mask
@@ -53,40 +55,37 @@ class CausalMask(Tensor):
                 probe = torch.empty(0, dtype=torch.bool, device=mask.device)
                 moved = getattr(probe, func.__name__)(*args[1:], **kwargs)
                 if moved.dtype is torch.bool:
-                    return mask if moved is probe else causal_mask(mask.shape, moved.device)
-        args, kwargs = tree_map_only(CausalMask, as_dense, (args, kwargs))
+                    if moved is probe:
+                        return mask
+                    return lazy_mask(mask._structure.to(moved.device), mask.shape, moved.device)
+        args, kwargs = tree_map_only(LazyMask, as_dense, (args, kwargs))
         return func(*args, **kwargs)
 
 
-def causal_mask(shape: tuple[int, ...], device: torch.device | str) -> Tensor:
+def lazy_mask(structure: Structure, shape: tuple[int, ...], device: torch.device | str) -> Tensor:
     """Its own bytes are read only by what ignores `__torch_function__`, as TorchScript does."""
     if torch.compiler.is_compiling() or shape[2] * shape[3] <= _MOST_SCORES_HELD:
-        own = _build((1, 1, *shape[2:]), device).expand(shape)
+        own = structure.dense(shape, device).contiguous().expand(shape)
     else:  # a stride of 0 along the queries would pass for mere padding
         own = torch.empty(shape[2] + shape[3], dtype=torch.bool, device=device)
         own = own.as_strided(shape, (0, 0, 1, 1))
         if type(own) is Tensor:
             forbid_reading(own, _UNREAD)
     if type(own) is not Tensor:  # a fake tensor, which cannot change its class
-        return _build(shape, device)
-    mask = own.as_subclass(CausalMask)
-    mask._dense = None
+        return structure.dense(shape, device).expand(shape).contiguous()
+    mask = own.as_subclass(LazyMask)
+    mask._structure, mask._dense = structure, None
     return mask
 
 
-def as_dense(mask: CausalMask) -> Tensor:
+def as_dense(mask: LazyMask) -> Tensor:
     """The same tensor every time, so that a write to the mask, or to a view of it, lasts."""
     if mask._dense is None:
-        mask._dense = _build(mask.shape, mask.device)
+        mask._dense = mask._structure.dense(mask.shape, mask.device).expand(mask.shape).contiguous()
     return mask._dense
 
 
-def _build(shape: tuple[int, ...], device: torch.device | str) -> Tensor:
-    everything = torch.ones((), dtype=torch.bool, device=device).expand(shape)
-    return everything.clone() if shape[2] == 1 else everything.tril()
-
-
-def is_unchanged(mask: CausalMask) -> bool:
+def is_unchanged(mask: LazyMask) -> bool:
     """A read is no change: a checkpointed layer must run as it did before a later one read."""
     if mask._dense is None:
         return True

@@ -11,7 +11,8 @@ from torch import nn
 from support.families import tiny_model, twin
 from support.huggingface import build, transformers
 from tileformer import convert
-from tileformer._conversion.huggingface import attention, causal_mask
+from tileformer._conversion.huggingface import attention, lazy_mask
+from tileformer._conversion.huggingface.mask_structure import CAUSAL
 from tileformer._dispatch import sdpa
 
 LENGTH = 6
@@ -51,15 +52,16 @@ def never_built(monkeypatch):
         raise AssertionError("the mask was built")
 
     monkeypatch.setattr(sdpa, "attend", without_a_mask)
-    monkeypatch.setattr(causal_mask, "as_dense", refuse)
+    monkeypatch.setattr(lazy_mask, "as_dense", refuse)
 
 
 @pytest.mark.parametrize(
     ("queries", "keys", "offset"), [(6, 6, 0), (1, 6, 5), (3, 6, 0), (3, 6, 3)]
 )
 def test_it_holds_what_transformers_would_build(device, queries, keys, offset):
-    expected = new_mask(device, queries, keys, q_offset=offset, allow_is_causal_skip=False)
-    assert type(expected) is torch.Tensor
+    expected = transformers.masking_utils.sdpa_mask(
+        2, queries, keys, q_offset=offset, allow_is_causal_skip=False, device=device
+    )
     assert torch.equal(new_mask(device, queries, keys, q_offset=offset), expected)
 
 
@@ -99,7 +101,7 @@ EDITS = {
 def test_a_model_may_read_or_change_it(device, edit, mode):
     def run(x):
         shape = (2, 1, LENGTH, LENGTH)
-        return attend(x, EDITS[edit](causal_mask.causal_mask(shape, x.device)))
+        return attend(x, EDITS[edit](lazy_mask.lazy_mask(CAUSAL, shape, x.device)))
 
     torch.compiler.reset()
     run = torch.compile(run, backend="aot_eager", fullgraph=True) if mode == "compiled" else run
@@ -115,7 +117,7 @@ def test_copies_hold_its_values():
 
 def test_what_bypasses_its_class_gets_its_values_or_an_error(device):
     assert torch.equal(torch.as_tensor(new_mask(device), dtype=torch.int), triangle(device).int())
-    with pytest.raises(RuntimeError, match="has not built this long causal mask"):
+    with pytest.raises(RuntimeError, match="has not built this long mask"):
         torch.as_tensor(new_mask(device, 4096, 4096), dtype=torch.int)
 
 
