@@ -2,16 +2,14 @@
 
 import argparse
 import functools
-from pathlib import Path
-from typing import Any
 
-from . import kernels
+from . import attention, kernels
 from .command import add_subset, parse_with_common_flags, run_and_report
 from .contenders import PEERS
 from .errors import error_job
 from .layers import MODES, compiled_job, layer_job, scaling_job
-from .parallel import Job, Row
-from .report import write_report
+from .parallel import Job
+from .report import write_rows
 from .workloads import MAIN, SWEEP
 
 
@@ -40,18 +38,13 @@ def chosen_jobs(arguments: argparse.Namespace) -> dict[str, Job]:
         for workload in arguments.workloads
     }
     if not (arguments.no_kernels or arguments.compiled):
-        shapes = kernels.SWEPT_ATTENTION_SHAPES if arguments.sweep else kernels.ATTENTION_SHAPES
-        jobs["attention"] = functools.partial(kernels.attention_job, shapes)
+        shapes = attention.SWEPT_SHAPES if arguments.sweep else attention.SHAPES
+        jobs["attention"] = functools.partial(attention.attention_job, shapes)
         if not arguments.sweep:
             jobs["row kernels"] = kernels.row_kernel_job
             jobs["float32 errors"] = error_job
             jobs["scaling"] = functools.partial(scaling_job, MAIN["bert-base"])
     return jobs
-
-
-def write_rows(machine: dict[str, Any], rows: list[Row], folder: Path) -> str:
-    layers, single = ([row for row in rows if ("mode" in row) == flag] for flag in (True, False))
-    return write_report({**machine, "layers": layers, "kernels": single}, folder)
 
 
 def main() -> None:

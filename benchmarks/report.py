@@ -12,6 +12,11 @@ Rows = Sequence[dict[str, Any]]
 _KEYWORDS = ("save_memory", "unskipped")  # contenders that have tables of their own
 
 
+def write_rows(machine: dict[str, Any], rows: list[dict[str, Any]], folder: Path) -> str:
+    layers, single = ([row for row in rows if ("mode" in row) == flag] for flag in (True, False))
+    return write_report({**machine, "layers": layers, "kernels": single}, folder)
+
+
 def write_report(results: dict[str, Any], folder: Path) -> str:
     """Returns the tables."""
     (folder / "benchmark.json").write_text(json.dumps(results, indent=1))
@@ -34,6 +39,7 @@ def write_report(results: dict[str, Any], folder: Path) -> str:
     by_key = {
         "kernel": _bandwidth_table,
         "attention": _attention_table,
+        "variants": _variant_table,
         "scaling": _scaling_table,
         "errors": _error_table,
         "compiled": _compiled_table,
@@ -121,9 +127,19 @@ def _bandwidth_table(rows: Rows) -> str:
 
 
 def _attention_table(rows: Rows) -> str:
+    """Each ratio is the best peer's time over ours."""
+    names = list(dict.fromkeys(name for row in rows for name in row["us"]))
     body = []
     for row in rows:
-        ours, *peers = row["us"].values()
-        times = [f"{time:.0f}" for time in (ours, *peers)]
-        body.append([row["attention"], *times, f"{min(peers) / ours:.2f}x"])
-    return table(["attention both ways, us", *rows[0]["us"], "against the better"], body)
+        us = row["us"]
+        best = min(time for name, time in us.items() if name not in ("tileformer", "portable"))
+        times = [f"{us[name]:.0f}" if name in us else "" for name in names]
+        portable = f"{us['FlashAttention-2'] / us['portable']:.2f}x" if "portable" in us else ""
+        body.append([row["attention"], *times, f"{best / us['tileformer']:.2f}x", portable])
+    ratios = "against the best", "portable against FlashAttention-2"
+    return table(["attention both ways, us", *names, *ratios], body)
+
+
+def _variant_table(rows: Rows) -> str:
+    body = [[row["variants"], *(f"{time:.0f}" for time in row["us"].values())] for row in rows]
+    return table(["variants both ways, us", *rows[0]["us"]], body)

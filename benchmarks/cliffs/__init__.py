@@ -1,0 +1,1 @@
+"""Looking for calls that are slower than stock PyTorch's."""

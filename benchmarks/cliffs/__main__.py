@@ -1,0 +1,72 @@
+"""Races seeded random calls against stock PyTorch, and lists the worst."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..device import ON_GPU
+from ..parallel import Row
+from ..tables import table
+from .drawing import NAMED, draw_cases
+from .measuring import measure
+
+LIMIT = 1.1
+
+
+def ratio(row: Row, key: str) -> float:
+    ours, stock = row[key]
+    return ours / max(stock, 1e-9)
+
+
+def rows_table(title: str, rows: Sequence[Row]) -> str:
+    header = title, "GPU us", "over stock's", "wall us", "over stock's", "peak over stock's"
+    body = [
+        [
+            row["case"],
+            *(
+                text
+                for key in ("gpu_us", "wall_us")
+                for text in (f"{row[key][0]:.0f}", f"{ratio(row, key):.2f}")
+            ),
+            f"{ratio(row, 'peak_bytes'):.2f}",
+        ]
+        for row in rows
+    ]
+    return table(header, body)
+
+
+def report(named: Sequence[Row], drawn: Sequence[Row], worst: int) -> str:
+    sections = [rows_table("named cases", named)]
+    for key, clock in (("gpu_us", "on the GPU"), ("wall_us", "by the wall clock")):
+        ranked = sorted(drawn, key=lambda row, key=key: -ratio(row, key))  # type: ignore[misc]
+        over = sum(ratio(row, key) > LIMIT for row in drawn)
+        title = f"{over} of {len(drawn)} take over {LIMIT} times stock's time {clock}"
+        sections.append(rows_table(title, ranked[:worst]))
+    return "\n\n".join(sections) + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cliffs", description=__doc__)
+    parser.add_argument("--count", type=int, default=300, help="of random cases")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--worst", type=int, default=15, help="how many to list")
+    parser.add_argument("--output", type=Path, default=Path("results"), help="a folder")
+    arguments = parser.parse_args()
+    if not ON_GPU:
+        parser.error("the benchmarks need a CUDA GPU, and PyTorch finds none")
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    rows = []
+    with (arguments.output / "cliffs.jsonl").open("w") as log:
+        for case in (*NAMED, *draw_cases(arguments.count, arguments.seed)):
+            print(case, file=sys.stderr)
+            rows.append(measure(case))
+            print(json.dumps(rows[-1]), file=log, flush=True)
+    tables = report(rows[: len(NAMED)], rows[len(NAMED) :], arguments.worst)
+    (arguments.output / "cliffs.md").write_text(tables)
+    print(tables)
+
+
+if __name__ == "__main__":
+    main()
