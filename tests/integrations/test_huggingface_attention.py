@@ -15,11 +15,11 @@ from tileformer._conversion.huggingface.mask_structure import EVERYTHING
 EVERY_FAMILY = [(task, family) for task in TASKS for family in families(task)]
 CAUSAL = (
     "llama mistral gpt2 gemma2 gemma3_text gemma4_text gpt_oss granite_swa granitemoe_swa "
-    "llama4_text doge recurrent_gemma deepseek_v3"
+    "llama4_text doge recurrent_gemma deepseek_v3 vaultgemma"
 )
 SERVED = [
     *(("causal", family) for family in CAUSAL.split()),
-    *(("seq2seq", family) for family in ("bart", "t5", "umt5")),
+    *(("seq2seq", family) for family in ("bart", "t5", "umt5", "t5gemma")),
     ("speech", "whisper"),
 ]
 outcome_of = functools.cache(compare)

@@ -14,8 +14,8 @@ from .lazy_mask import lazy_mask
 from .mask_structure import CAUSAL, EVERYTHING, find_structure
 
 NAME = "tileformer"
-# These would take "sdpa" and its masks, if that had sinks.
-_TYPES_WITH_SINKS = ("gpt_oss", "granite_swa", "granitemoe_swa")
+# These would take "sdpa" and its masks, if that had sinks and caps.
+_TYPES_BEYOND_SDPA = ("gemma2", "vaultgemma", "gpt_oss", "granite_swa", "granitemoe_swa")
 
 
 @untraced
@@ -36,9 +36,9 @@ def _has_model_on_the_interface(config_class: type) -> bool:
         if cls.config_class is config_class and cls.__module__.startswith("transformers"):
             models.append(cls)
     if models:
-        has_sinks = getattr(config_class, "model_type", None) in _TYPES_WITH_SINKS
+        is_listed = getattr(config_class, "model_type", None) in _TYPES_BEYOND_SDPA
         return any(
-            (m._supports_sdpa or has_sinks) and m._can_set_attn_implementation() for m in models
+            (m._supports_sdpa or is_listed) and m._can_set_attn_implementation() for m in models
         )
     bases = [base for base in config_class.__bases__ if base is not PreTrainedConfig]
     return all(map(_has_model_on_the_interface, bases))
