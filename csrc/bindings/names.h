@@ -14,7 +14,7 @@ namespace tileformer {
 
 // In the order of their values.
 constexpr auto names_of(Activation /*tag*/) {
-  return std::array{"identity", "relu", "gelu", "gelu_tanh", "silu"};
+  return std::array{"identity", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu"};
 }
 constexpr auto names_of(layer::AttentionKind /*tag*/) {
   return std::array{"materialised", "portable", "hopper"};

@@ -102,15 +102,18 @@ struct GeluTanh {
   }
 };
 
+// x * sigmoid(steepness * x): SiLU at 1, and quick GELU at 1.702. They share one copy of each loop.
 template <class T>
-struct Silu {
+struct Swish {
   __device__ __forceinline__ float value(float x, float factor) const {
-    return x * Sigmoid<T>(x).value * factor;
+    return x * Sigmoid<T>(steepness * x).value * factor;
   }
   __device__ __forceinline__ float backward(float x, float grad) const {
-    const Sigmoid<T> gate(x);
-    return grad * (gate.value + x * gate.slope);
+    const Sigmoid<T> gate(steepness * x);
+    return grad * (gate.value + x * (steepness * gate.slope));
   }
+
+  float steepness;
 };
 
 // Calls `body(function)`. The branch is taken once, outside the body's loops.
@@ -121,7 +124,9 @@ __device__ __forceinline__ void with_activation(Activation activation, Body body
     case Activation::kRelu: return body(Relu{});
     case Activation::kGeluErf: return body(GeluErf<T>{});
     case Activation::kGeluTanh: return body(GeluTanh<T>{});
-    case Activation::kSilu: return body(Silu<T>{});
+    case Activation::kSilu:
+    case Activation::kQuickGelu:
+      return body(Swish<T>{activation == Activation::kSilu ? 1.f : 1.702f});
   }
 }
 

@@ -5,6 +5,6 @@
 
 namespace tileformer {
 
-enum class Activation : uint8_t { kIdentity, kRelu, kGeluErf, kGeluTanh, kSilu };
+enum class Activation : uint8_t { kIdentity, kRelu, kGeluErf, kGeluTanh, kSilu, kQuickGelu };
 
 }  // namespace tileformer

@@ -37,17 +37,19 @@ class AttentionOptions:
     ) -> None: ...
 
 class LayerOptions:
-    causal: bool
+    causal: tuple[bool, bool]
     true_keeps: bool
     autocast_dtype: dtype | None
-    longest: int
+    longest: tuple[int, int]
     def __init__(
         self,
         attention: str,
         causal: bool,
+        memory_causal: bool,
         true_keeps: bool,
         autocast: dtype | None,
-        longest: int,
+        returns_keys: bool,
+        longest: Sequence[int],
         /,
     ) -> None: ...
 
@@ -62,7 +64,7 @@ class Problem:
     def __init__(
         self,
         description: str,
-        batch_length_width: Sequence[int],
+        batch_lengths_width: Sequence[int],
         inner_widths: Sequence[int],
         input_dtype: dtype,
         dtypes: Sequence[dtype],
@@ -70,11 +72,11 @@ class Problem:
         capability: int,
         multiprocessors: int,
         masks: int,
-        packed_tokens: int | None,
+        packed_tokens: Sequence[int] | None,
         /,
     ) -> None: ...
     def saves_input(self) -> bool: ...
-    def saved_size(self) -> tuple[int, int, int]: ...
+    def saved_size(self) -> tuple[int, Sequence[int], Sequence[int]]: ...
     def plan_forward(self, saves: bool, /) -> Plan: ...
     def plan_backward(self, wanted: Sequence[bool], spends_saved: bool, /) -> Plan: ...
 
@@ -130,20 +132,20 @@ def layer_forward(
     input: Tensor,
     description: str,
     tensors: Sequence[Tensor],
-    masks: _Maybes,
+    extras: _Maybes,
     seed: _Maybe,
     options: LayerOptions,
     saves: bool,
     /,
-) -> tuple[Tensor, Tensor]: ...
+) -> list[Tensor]: ...
 def layer_backward(
-    grad_output: Tensor,
+    grads: Sequence[Tensor],
     input: _Maybe,
     input_dtype: dtype,
     saved: Tensor,
     description: str,
     tensors: Sequence[Tensor],
-    masks: _Maybes,
+    extras: _Maybes,
     seed: _Maybe,
     options: LayerOptions,
     wanted: Sequence[bool],
@@ -179,16 +181,16 @@ def linear_backward(
 def pack_tokens(
     padded: Tensor, plan: PackingPlan, batch_first: bool, padding: _Maybe, /
 ) -> Tensor: ...
-def plan_packing(padding: Tensor, true_keeps: bool, /) -> PackingPlan: ...
+def plan_packing(padding: Tensor, true_keeps: bool, sorts: bool, /) -> PackingPlan: ...
 def run_layers(
     input: Tensor,
     descriptions: Sequence[str],
     tensors: Sequence[Sequence[Tensor]],
-    masks: _Maybes,
-    starts: _Maybe,
+    extras: _Maybes,
+    starts: _Maybes,
     options: LayerOptions,
     /,
-) -> Tensor: ...
+) -> list[Tensor]: ...
 def score_pitch(length: int, /) -> int: ...
 def set_layer_reference(backward: _Backward, /) -> None: ...
 def set_op_references(

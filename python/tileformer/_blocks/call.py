@@ -1,12 +1,12 @@
 """Running described layers on the kernels."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .. import _C
-from .._ops.masks import Masks, Sequences
+from .._ops.masks import Masks, Memory, Sequences
 from .._runtime import extension
 from .._runtime.tensors import autocast_dtype
 from .._runtime.tracing import through_operators
@@ -15,36 +15,53 @@ from . import operators, reference
 if extension.RECORD:
     _C.set_layer_reference(reference.backward)
 
+_NO_MEMORY: Any = None, Masks(), None
+
 
 class Layers(NamedTuple):
-    """One after the other, with one layout and the same masks."""
+    """One after the other, with one layout, the same masks and the same memory."""
 
     descriptions: Sequence[str]
     tensors: Sequence[Sequence[Tensor]]
     batch_first: bool
     masks: Masks
     attention: str  # the kind
+    memory: Memory | None = None
 
-    def one_by_one(self, masks: Masks) -> list["Layers"]:
-        return [
-            Layers([text], [own], self.batch_first, masks, self.attention)
-            for text, own in zip(self.descriptions, self.tensors, strict=True)
-        ]
+    def one_by_one(self) -> list["Layers"]:
+        pairs = zip(self.descriptions, self.tensors, strict=True)
+        return [Layers([text], [own], *self[2:]) for text, own in pairs]
 
     def run(self, tokens: Tensor, sequences: Sequences | None = None) -> Tensor:
-        """With `sequences`, the masks count within each."""
-        descriptions, tensors, batch_first, masks, attention = self
+        """With `sequences`, the masks count within each, and the memory is packed too."""
+        return self.results(tokens, sequences, False)[0]
+
+    def results(
+        self, tokens: Tensor, sequences: Sequences | None, returns_keys: bool
+    ) -> Sequence[Tensor]:
+        """The output; and with `returns_keys`, which is for one layer, `Reference.keys`."""
+        descriptions, tensors, batch_first, masks, attention, memory = self
         if tokens.dim() == 2:
-            batch_axis = 0 if batch_first else 1
-            return self.run(tokens.unsqueeze(batch_axis)).squeeze(batch_axis)
-        settings = attention, masks.causal, masks.true_keeps, autocast_dtype()
+            axis = 0 if batch_first else 1
+            memory = memory and memory._replace(tokens=memory.tokens.unsqueeze(axis))
+            batch = self._replace(memory=memory).results(tokens.unsqueeze(axis), None, returns_keys)
+            return [result.squeeze(axis) for result in batch]
+        source, memory_masks, memory_sequences = memory or _NO_MEMORY
+        true_keeps = masks.true_keeps or memory_masks.true_keeps
+        settings = attention, masks.causal, memory_masks.causal, true_keeps, autocast_dtype()
+        starts: tuple[Tensor | None, ...] = None, None
+        longest = 0, 0
         if sequences is not None:
+            starts, longest = zip(sequences, memory_sequences or (None, 0), strict=True)
             if attention == "materialised":
-                masks = sequences.with_their_ends(masks)
-            options = _C.LayerOptions(*settings, sequences.longest)
-            return _C.run_layers(tokens, descriptions, tensors, masks[:2], sequences[0], options)
-        if through_operators():
+                masks = sequences.with_their_ends(masks._replace(true_keeps=true_keeps))
+                if memory_sequences is not None:
+                    memory_masks = memory_masks._replace(true_keeps=true_keeps)
+                    memory_masks = memory_sequences.with_their_ends(memory_masks)
+        extras = masks[0], masks[1], memory_masks[0], memory_masks[1], source
+        if sequences is None and through_operators():
             (text,), (own,) = descriptions, tensors
-            return operators.layer(tokens, own, *masks[:2], text, *settings, operators.LOWERING)
-        options = _C.LayerOptions(*settings, 0)
-        return _C.run_layers(tokens, descriptions, tensors, masks[:2], None, options)
+            arguments = *extras, text, *settings, returns_keys, operators.LOWERING
+            return operators.layer(tokens, own, *arguments)
+        options = _C.LayerOptions(*settings, returns_keys, longest)
+        return _C.run_layers(tokens, descriptions, tensors, extras, starts, options)

@@ -5,17 +5,41 @@ A tensor is known by its name, which is its path from the layer.
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .._runtime.tracing import untraced
+
+MOST_BLOCKS = 3
+MOST_TENSORS = 112
+SITES_OF_A_SEED = 4  # of dropout
+
+
+class Adapter(NamedTuple):
+    """LoRA: adds `scale * dropout(x) @ down.T @ up.T` to the output of one weight."""
+
+    part: int  # which of the projection's weights
+    down: str
+    up: str
+    rank: int
+    scale: float
+    dropout: float
 
 
 class Projection(NamedTuple):
     """One or several weights on one input, whose outputs lie side by side."""
 
     weights: tuple[str, ...]
-    biases: tuple[str, ...]  # one for each, or none
+    biases: tuple[str | None, ...]  # one for each weight, or empty if none has one
+    transposed: bool = False  # its one weight is [inputs, outputs]
+    frozen: bool = False  # a hint that nothing need be saved for the weights' gradients
+    adapters: tuple[Adapter, ...] = ()
+
+
+class Norm(NamedTuple):
+    weight: str | None
+    bias: str | None
+    eps: float
 
 
 class Attention(NamedTuple):
@@ -23,6 +47,9 @@ class Attention(NamedTuple):
     heads: int
     dropout: float  # on the probabilities
     last: Projection
+    scale: float | None = None  # of the scores, if it is not head_size ** -0.5
+    cross: bool = False  # keys and values come from the memory
+    head_norms: tuple[Norm, ...] = ()  # none, or the queries' and the keys'
 
 
 class FeedForward(NamedTuple):
@@ -32,21 +59,22 @@ class FeedForward(NamedTuple):
     last: Projection
 
 
-class Norm(NamedTuple):
-    weight: str | None
-    bias: str | None
-    eps: float
-
-
 class Block(NamedTuple):
-    """`x + dropout(branch(x))`, with a norm on the branch's input or on that sum."""
+    """`x + dropout(branch(x))`, with a norm on the branch's input or on that sum.
+
+    After a norm on its input, the branch may also be scaled, and dropped for whole sequences.
+    """
 
     norm: Norm
     branch: Attention | FeedForward
     dropout: float
+    scale: str | None = None  # LayerScale
+    drop_path: float = 0.0
 
 
 class Description(NamedTuple):
+    """At most one block has self-attention, and at most one has cross-attention."""
+
     blocks: tuple[Block, ...]
     norm_first: bool
     batch_first: bool
@@ -57,20 +85,57 @@ def projections(description: Description) -> list[Projection]:
     return [p for block in description.blocks for p in (block.branch.first, block.branch.last)]
 
 
+def attentions(description: Description) -> list[Attention]:
+    return [block.branch for block in description.blocks if isinstance(block.branch, Attention)]
+
+
+def adapters(description: Description) -> list[Adapter]:
+    return [adapter for p in projections(description) for adapter in p.adapters]
+
+
 def tensor_names(description: Description) -> list[str]:
     """In the order in which a call lists the tensors."""
     names = [name for p in projections(description) for name in (*p.weights, *p.biases)]
-    return names + [name for block in description.blocks for name in block.norm[:2] if name]
+    names += [name for block in description.blocks for name in (*block.norm[:2], block.scale)]
+    names += [name for a in attentions(description) for norm in a.head_norms for name in norm[:2]]
+    names += [name for adapter in adapters(description) for name in (adapter.down, adapter.up)]
+    return [name for name in names if name]
 
 
-def has_dropout(description: Description) -> bool:
-    return any(block.dropout or block.branch.dropout for block in description.blocks)
+class Sites(NamedTuple):
+    """The numbers of a block's sites of dropout. `csrc/layer/description.h` has them too."""
+
+    inner: int
+    join: int
+    path: int
+
+
+def block_sites(index: int) -> Sites:
+    return Sites(2 * index, 2 * index + 1, 2 * MOST_BLOCKS + index)
+
+
+def adapter_site(description: Description, adapter: Adapter) -> int:
+    return 3 * MOST_BLOCKS + adapters(description).index(adapter)
+
+
+def active_sites(description: Description) -> Iterator[int]:
+    for index, block in enumerate(description.blocks):
+        rates = block.branch.dropout, block.dropout, block.drop_path
+        yield from (site for site, rate in zip(block_sites(index), rates, strict=True) if rate)
+    yield from (adapter_site(description, a) for a in adapters(description) if a.dropout)
+
+
+@untraced
+def seed_count(description: Description) -> int:
+    """Zero without dropout."""
+    return max(active_sites(description), default=-1) // SITES_OF_A_SEED + 1
 
 
 @untraced
 def to_text(description: Description) -> str:
     """The form in which it crosses to C++, and which a graph can hold."""
-    return json.dumps({**_as_plain(description), "tensors": tensor_names(description)})
+    derived = {"tensors": tensor_names(description), "seeds": seed_count(description)}
+    return json.dumps({**_as_plain(description), **derived})
 
 
 @functools.lru_cache
@@ -78,7 +143,7 @@ def from_text(text: str) -> Description:
     return json.loads(text, object_hook=_from_plain)
 
 
-_KINDS: Sequence[Any] = Projection, Attention, FeedForward, Norm, Block, Description
+_KINDS: Sequence[Any] = Adapter, Projection, Attention, FeedForward, Norm, Block, Description
 
 
 def _as_plain(value: Any) -> Any:
@@ -88,6 +153,6 @@ def _as_plain(value: Any) -> Any:
 
 
 def _from_plain(fields: dict[str, Any]) -> Any:
-    kind = next(kind for kind in _KINDS if set(kind._fields) == fields.keys() - {"tensors"})
+    kind = next(k for k in _KINDS if set(k._fields) == fields.keys() - {"tensors", "seeds"})
     values = (fields[name] for name in kind._fields)
     return kind(*(tuple(value) if isinstance(value, list) else value for value in values))

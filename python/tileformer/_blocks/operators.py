@@ -21,12 +21,17 @@ from .._ops.support import kernels_for, save
 from .._runtime import extension
 from .._runtime.tensors import needs_gradient
 from . import reference
-from .description import from_text, has_dropout, projections, tensor_names
+from .description import attentions, from_text, projections, seed_count, tensor_names
+from .reference import EXTRA_COUNT
 
 _Maybe = Tensor | None
-_TENSORS = "Tensor[] tensors, Tensor? padding, Tensor? general"
+_TENSORS = (
+    "Tensor[] tensors, Tensor? padding, Tensor? general, Tensor? memory_padding, "
+    "Tensor? memory_general, Tensor? memory"
+)
 _SETTINGS = (
-    "str description, str attention, bool causal, bool true_keeps, ScalarType? autocast_dtype"
+    "str description, str attention, bool causal, bool memory_causal, bool true_keeps, "
+    "ScalarType? autocast_dtype, bool returns_keys"
 )
 _OF_BOTH_PASSES = f"{_TENSORS}, Tensor? seed, {_SETTINGS}"
 
@@ -41,52 +46,75 @@ class Settings(NamedTuple):
     text: str
     attention: str
     causal: bool
+    memory_causal: bool
     true_keeps: bool
     autocast: torch.dtype | None
+    returns_keys: bool
 
     def options(self) -> _C.LayerOptions:
-        return _C.LayerOptions(*self[1:], 0)
+        return _C.LayerOptions(*self[1:], (0, 0))
 
     def problem(self, input: Tensor, tensors: Sequence[Tensor]) -> _C.Problem:
         """For one token: what is saved does not depend on how many there are."""
         description = from_text(self.text)
         named = dict(zip(tensor_names(description), tensors, strict=True))
-        inner = [int(named[block.branch.last.weights[0]].size(1)) for block in description.blocks]
+        lasts = [block.branch.last for block in description.blocks]
+        inner = [int(named[last.weights[0]].size(0 if last.transposed else 1)) for last in lasts]
         gpu = torch.cuda.get_device_properties(input.device)
         facts = 10 * gpu.major + gpu.minor, gpu.multi_processor_count
-        sizes, dtypes = (1, 1, int(input.size(2))), [tensor.dtype for tensor in tensors]
+        sizes, dtypes = (1, 1, 1, int(input.size(2))), [tensor.dtype for tensor in tensors]
         return _C.Problem(
             self.text, sizes, inner, input.dtype, dtypes, self.options(), *facts, 0, None
         )
 
-    def parts(self) -> list[list[int]]:
-        """The places of the tensors that have one gradient, among the input and the tensors."""
+    def parts(self) -> list[list[int | None]]:
+        """The places of the tensors that have one gradient, among the input and the tensors.
+
+        It goes under the first of them, and has room for a bias that is missing too.
+        """
         description = from_text(self.text)
         places = {name: 1 + index for index, name in enumerate(tensor_names(description))}
-        groups = (names for projection in projections(description) for names in projection)
-        return [[places[name] for name in names] for names in groups if len(names) > 1]
+        groups = (names for projection in projections(description) for names in projection[:2])
+        return [[places[n] if n else None for n in names] for names in groups if len(names) > 1]
+
+
+class Arguments(NamedTuple):
+    """Those that both passes take."""
+
+    tensors: Sequence[Any]
+    extras: Sequence[Any]
+    seed: Any
+    settings: Settings
+
+    @staticmethod
+    def of(arguments: Sequence[Any]) -> "Arguments":
+        """Any more after them are left out."""
+        tensors, *others = arguments
+        seed, *settings = others[EXTRA_COUNT:][: 1 + len(Settings._fields)]
+        return Arguments(tensors, others[:EXTRA_COUNT], seed, Settings(*settings))
 
 
 def lower(
-    input: Tensor, tensors: Sequence[Tensor], padding: _Maybe, general: _Maybe, settings: Settings
-) -> Tensor:
-    seed = draw_seed(input) if has_dropout(from_text(settings.text)) else None
-    if needs_gradient((input, *tensors, padding, general)):
-        return _Lowered.apply(settings, seed, input, *tensors, padding, general)
-    return inference(input, tensors, padding, general, seed, *settings)
+    input: Tensor, tensors: Sequence[Tensor], extras: Sequence[_Maybe], settings: Settings
+) -> list[Tensor]:
+    seeds = seed_count(from_text(settings.text))
+    seed = draw_seed(input, seeds) if seeds else None
+    if needs_gradient((input, *tensors, *extras)):
+        return [*_Lowered.apply(settings, seed, input, *tensors, *extras)]
+    return inference(input, tensors, *extras, seed, *settings)
 
 
 class _Lowered(torch.autograd.Function):
     """Joins the two passes while a graph is traced. The compiled code calls them directly."""
 
     @staticmethod
-    def forward(ctx: Any, settings: Settings, seed: _Maybe, input: Tensor, *others: Any) -> Tensor:
-        *tensors, padding, general = others
-        output, saved = _forward(input, tensors, padding, general, seed, *settings)
+    def forward(ctx: Any, settings: Settings, seed: _Maybe, input: Tensor, *others: Any) -> Any:
+        tensors, extras = others[:-EXTRA_COUNT], others[-EXTRA_COUNT:]
+        *results, saved = _forward(input, tensors, *extras, seed, *settings)
         ctx.settings, ctx.input_dtype = settings, input.dtype
         saves_input = settings.problem(input, tensors).saves_input()
         save(ctx, input if saves_input else None, saved, seed, *others)
-        return output
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[_Maybe, ...]:
@@ -94,91 +122,107 @@ class _Lowered(torch.autograd.Function):
         settings, needed = ctx.settings, ctx.needs_input_grad[2:]
         if kernels_for(kernels, *grads) is not kernels:
             source, options = saved if input is None else input, settings.options()
-            arguments = settings.text, others, needed, None, seed, options
-            return None, None, *reference.backward(grads[0], source, *arguments)
+            arguments = settings.text, others, needed, (None, None), seed, options
+            return None, None, *reference.backward(grads, source, *arguments)
         wanted, groups = list(needed), settings.parts()
-        for places in groups:
-            for place in places:
-                wanted[place] = place == places[0] and any(needed[p] for p in places)
-        arguments = others[:-2], *others[-2:], seed, *settings
-        results = iter(_backward(grads[0], input, saved, *arguments, ctx.input_dtype, wanted))
+        for first, *rest in (filter(None, places) for places in groups):
+            wanted[first] = any(needed[place] for place in (first, *rest))
+            for place in rest:
+                wanted[place] = False
+        arguments = others[:-EXTRA_COUNT], *others[-EXTRA_COUNT:], seed, *settings
+        results = iter(_backward(grads, input, saved, *arguments, ctx.input_dtype, wanted))
         gradients = [next(results) if is_wanted else None for is_wanted in wanted]
         for places in groups:
-            if (whole := gradients[places[0]]) is not None:
+            if (whole := gradients[next(filter(None, places))]) is not None:
                 for place, part in zip(places, whole.chunk(len(places)), strict=True):
-                    gradients[place] = part
+                    if place is not None:
+                        gradients[place] = part
         return None, None, *(g if n else None for g, n in zip(gradients, needed, strict=True))
 
 
-def _run_forward(saves: bool, input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, padding, general, seed, text, *others = arguments
-    options = _C.LayerOptions(*others, 0)  # type: ignore[call-arg]
-    return _C.layer_forward(input, text, tensors, (padding, general), seed, options, saves)
+def _run_forward(saves: bool, input: Tensor, *arguments: Any) -> list[Tensor]:
+    """The output, any keys, and with `saves` the saved bytes."""
+    tensors, extras, seed, settings = Arguments.of(arguments)
+    return _C.layer_forward(input, settings.text, tensors, extras, seed, settings.options(), saves)
 
 
-def _run_backward(grad: Tensor, input: _Maybe, saved: Tensor, *arguments: Any) -> list[Tensor]:
-    """`wanted` counts the input, the tensors and the masks. So do the results, if wanted."""
-    tensors, padding, general, seed, text, *others, input_dtype, wanted = arguments
-    masks, options = (padding, general), _C.LayerOptions(*others, 0)  # type: ignore[call-arg]
-    gradients = _C.layer_backward(
-        grad, input, input_dtype, saved, text, tensors, masks, seed, options, wanted
-    )
+def _run_backward(
+    grads: Sequence[Tensor], input: _Maybe, saved: Tensor, *arguments: Any
+) -> list[Tensor]:
+    """`wanted` counts the input, the tensors and the extra ones. So do the results, if wanted."""
+    tensors, extras, seed, settings = Arguments.of(arguments)
+    input_dtype, wanted = arguments[-2:]
+    call = settings.text, tensors, extras, seed, settings.options()
+    gradients = _C.layer_backward(grads, input, input_dtype, saved, *call, wanted)
     return [g.contiguous() for g, is_wanted in zip(gradients, wanted, strict=True) if is_wanted]
 
 
-def _fake_inference(input: Tensor, *arguments: Any) -> Tensor:
-    settings = Settings(*arguments[4:])
-    norm_first = from_text(settings.text).norm_first
-    stays = settings.autocast is None or (norm_first and settings.autocast == input.dtype)
-    return input.new_empty(input.shape, dtype=input.dtype if stays else torch.float32)
+def _fake_inference(input: Tensor, *arguments: Any) -> list[Tensor]:
+    tensors, extras, _, settings = Arguments.of(arguments)
+    description, autocast = from_text(settings.text), settings.autocast
+    named = dict(zip(tensor_names(description), tensors, strict=True))
+    terms = {input.dtype, *(named[b.scale].dtype for b in description.blocks if b.scale)}
+    stays = autocast is None or (description.norm_first and terms == {autocast})
+    results = [input.new_empty(input.shape, dtype=input.dtype if stays else torch.float32)]
+    for attention in attentions(description) if settings.returns_keys else ():
+        source, parts = (extras[-1], 2) if attention.cross else (input, 3)
+        sizes = *source.shape[:2], parts * input.size(2)
+        results.append(input.new_empty(sizes, dtype=autocast or input.dtype))
+    return results
 
 
-def _fake_forward(input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    settings = Settings(*arguments[4:])
-    fixed, for_each_token, for_each_score = settings.problem(input, arguments[0]).saved_size()
-    if for_each_score:
-        length, step = input.size(int(from_text(settings.text).batch_first)), _C.score_pitch(1)
-        for_each_token += for_each_score * ((length + step - 1) // step * step)
-    size = fixed + for_each_token * math.prod(input.shape[:2])
-    return _fake_inference(input, *arguments), input.new_empty(size, dtype=torch.uint8)
+def _fake_forward(input: Tensor, *arguments: Any) -> list[Tensor]:
+    tensors, extras, _, settings = Arguments.of(arguments)
+    size, for_each_token, for_each_score = settings.problem(input, tensors).saved_size()
+    axis, step = int(from_text(settings.text).batch_first), _C.score_pitch(1)
+    for side, source in enumerate((input, extras[-1])):
+        if for_each_token[side]:
+            size += for_each_token[side] * math.prod(source.shape[:2])
+        if for_each_score[side]:
+            pitch = (source.size(axis) + step - 1) // step * step
+            size += for_each_score[side] * pitch * math.prod(input.shape[:2])
+    return [*_fake_inference(input, *arguments), input.new_empty(size, dtype=torch.uint8)]
 
 
-def _fake_backward(grad: Tensor, input: _Maybe, saved: Tensor, *arguments: Any) -> list[Tensor]:
-    tensors, padding, general, _, *settings, input_dtype, wanted = arguments
-    counts = {places[0]: len(places) for places in Settings(*settings).parts()}
+def _fake_backward(
+    grads: Sequence[Tensor], input: _Maybe, saved: Tensor, *arguments: Any
+) -> list[Tensor]:
+    tensors, extras, _, settings = Arguments.of(arguments)
+    input_dtype, wanted = arguments[-2:]
+    counts = {next(filter(None, places)): len(places) for places in settings.parts()}
     return [
         like.new_empty(
             (counts.get(place, 1) * like.size(0), *like.shape[1:]),
             dtype=like.dtype if place else input_dtype,
         )
-        for place, like in enumerate((grad, *tensors, padding, general))
+        for place, like in enumerate((grads[0], *tensors, *extras))
         if wanted[place]
     ]
 
 
 inference = define(
     "layer_inference",
-    f"(Tensor input, {_OF_BOTH_PASSES}) -> Tensor",
-    lambda *arguments: _run_forward(False, *arguments)[0],
+    f"(Tensor input, {_OF_BOTH_PASSES}) -> Tensor[]",
+    lambda *arguments: _run_forward(False, *arguments),
     _fake_inference,
 )
 _forward = define(
     "layer_forward",
-    f"(Tensor input, {_OF_BOTH_PASSES}) -> (Tensor, Tensor)",
+    f"(Tensor input, {_OF_BOTH_PASSES}) -> Tensor[]",
     lambda *arguments: _run_forward(True, *arguments),
     _fake_forward,
 )
 _backward = define(
     "layer_backward",
-    f"(Tensor grad_output, Tensor? input, Tensor saved, {_OF_BOTH_PASSES}, "
+    f"(Tensor[] grads, Tensor? input, Tensor saved, {_OF_BOTH_PASSES}, "
     "ScalarType input_dtype, bool[] wanted) -> Tensor[]",
     _run_backward,
     _fake_backward,
 )
 layer = define_composite(
     "layer",
-    f"(Tensor input, {_TENSORS}, {_SETTINGS}, int lowering) -> Tensor",
-    lambda input, tensors, padding, general, *settings: lower(
-        input, tensors, padding, general, Settings(*settings[:-1])
+    f"(Tensor input, {_TENSORS}, {_SETTINGS}, int lowering) -> Tensor[]",
+    lambda input, tensors, *others: lower(
+        input, tensors, others[:EXTRA_COUNT], Settings(*others[EXTRA_COUNT:-1])
     ),
 )

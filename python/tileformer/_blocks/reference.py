@@ -12,16 +12,21 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._ops.masks import Masks, Sequences
+from .._ops.masks import Masks, Memory, Sequences
 from .._ops.reference.attention import attend, dropped, widened
 from .._ops.reference.gradients import differentiate
 from .._ops.reference.kernels import gather, spread, to_heads, to_tokens
 from .description import (
+    SITES_OF_A_SEED,
     Attention,
+    Block,
     Description,
     FeedForward,
     Norm,
     Projection,
+    Sites,
+    adapter_site,
+    block_sites,
     from_text,
     tensor_names,
 )
@@ -33,7 +38,10 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": _aten.gelu,
     "gelu_tanh": partial(_aten.gelu, approximate="tanh"),
     "silu": _aten.silu,
+    "quick_gelu": lambda x: x * _aten.sigmoid(1.702 * x),
 }
+# After a description's tensors, a call has two masks, the memory's two, and the memory.
+EXTRA_COUNT = 5
 
 
 @dataclass
@@ -44,74 +52,141 @@ class Reference:
     autocast: torch.dtype | None = None
     seed: _Maybe = None
     sequences: Sequences | None = None
+    memory: Memory | None = None
+    # Left by a call, for each attention: the projections of the tokens that it attends to. Their
+    # last axis ends with the keys and then the values.
+    keys: list[Tensor] = field(default_factory=list)
 
     def __call__(self, x: Tensor) -> Tensor:
         """`x` has three axes, and the residual stream's dtype."""
-        norm_first = self.description.norm_first
-        for index, (norm, branch, rate) in enumerate(self.description.blocks):
-            inner_site, join_site = 2 * index, 2 * index + 1
-            y = self._project(self._normalise(x, norm) if norm_first else x, branch.first)
+        norm_first, self.keys = self.description.norm_first, []
+        for index, block in enumerate(self.description.blocks):
+            branch, sites = block.branch, block_sites(index)
+            y = self._normalise(x, block.norm) if norm_first else x
             if isinstance(branch, FeedForward):
-                y = dropped(
-                    _ACTIVATIONS[branch.activation](y), inner_site, branch.dropout, self.seed
-                )
+                y = _ACTIVATIONS[branch.activation](self._project(y, branch.first))
+                y = self._drop(y, sites.inner, branch.dropout)
             else:
-                y = self._attend(y, branch, inner_site)
-            x = x + dropped(self._project(y, branch.last), join_site, rate, self.seed)
-            x = x if norm_first else self._normalise(x, norm)
+                y = self._attend(y, branch, sites.inner)
+            x = x + self._join(self._project(y, branch.last), block, sites)
+            x = x if norm_first else self._normalise(x, block.norm)
         return x
 
-    def _project(self, x: Tensor, projection: Projection) -> Tensor:
+    def _seeded(self, site: int) -> tuple[int, _Maybe]:
+        """One of the seeds, and the site among its own."""
+        index, site = divmod(site, SITES_OF_A_SEED)
+        return site, None if self.seed is None else self.seed[index : index + 1]
+
+    def _drop(self, x: Tensor, site: int, rate: float) -> Tensor:
+        site, seed = self._seeded(site)
+        return dropped(x, site, rate, seed)
+
+    def _join(self, branch: Tensor, block: Block, sites: Sites) -> Tensor:
+        branch = self._drop(branch, sites.join, block.dropout)
+        if block.scale is not None:
+            branch = branch * self.tensors[block.scale]
+        if not block.drop_path:
+            return branch
+        axis = 0 if self.description.batch_first else 1
+        factors = self._drop(branch.new_ones(branch.size(axis), 1), sites.path, block.drop_path)
+        return branch * factors.unsqueeze(1 - axis)
+
+    def _project(self, x: Tensor, projection: Projection, thirds: range = range(3)) -> Tensor:
+        """`thirds` picks among the query, the key and the value."""
         dtype = self.autocast or x.dtype
-        weight, bias = (
-            torch.cat([self.tensors[name] for name in names]).to(dtype) if names else None
-            for names in projection
-        )
-        return _aten.linear(x.to(dtype), weight, bias)
+        weights = [self.tensors[name] for name in projection.weights]
+        weight = weights[0].T if projection.transposed else torch.cat(weights)
+        each = weight.size(0) // len(weights)
+        biases = [self.tensors[n] if n else weight.new_zeros(each) for n in projection.biases]
+        first, end = (weight.size(0) * third // 3 for third in (thirds.start, thirds.stop))
+        bias = torch.cat(biases)[first:end].to(dtype) if biases else None
+        y = _aten.linear(x.to(dtype), weight[first:end].to(dtype), bias)
+        for adapter in projection.adapters:
+            left, right = adapter.part * each - first, end - (adapter.part + 1) * each
+            if left < 0 or right < 0:
+                continue
+            down, up = (self.tensors[name] for name in (adapter.down, adapter.up))
+            own = self.autocast or down.dtype
+            site = adapter_site(self.description, adapter)
+            inner = _aten.linear(self._drop(x.to(own), site, adapter.dropout), down.to(own))
+            term = _aten.linear(inner, up.to(own)) * adapter.scale
+            y = (y + _aten.constant_pad_nd(term, (left, right))).to(dtype)
+        return y
 
     def _normalise(self, x: Tensor, norm: Norm) -> Tensor:
         wide = widened(x)
         weight, bias = (self.tensors[name].to(wide.dtype) if name else None for name in norm[:2])
         return _aten.layer_norm(wide, x.shape[-1:], weight, bias, norm.eps).to(x.dtype)
 
-    def _attend(self, qkv: Tensor, attention: Attention, site: int) -> Tensor:
-        def by_batch(qkv: Tensor, masks: Masks) -> Tensor:
-            query, key, value = to_heads(qkv, attention.heads, 3, None)
-            context, _ = attend(query, key, value, masks, None, attention.dropout, self.seed, site)
-            return to_tokens(context[None])
-
+    def _attend(self, x: Tensor, attention: Attention, site: int) -> Tensor:
+        if attention.cross:
+            assert self.memory is not None
+            source, masks, sequences = self.memory
+            queries = self._project(x, attention.first, range(1))
+            projected = self._project(source, attention.first, range(1, 3))
+        else:
+            masks, sequences = self.masks, self.sequences
+            projected = self._project(x, attention.first)
+            queries = projected[..., : x.size(-1)]
+        self.keys.append(projected)
+        keys = projected[..., projected.size(-1) - 2 * x.size(-1) :]
+        (query,) = to_heads(self._by_batch(queries, self.sequences), attention.heads, 1, None)
+        key, value = to_heads(self._by_batch(keys, sequences), attention.heads, 2, None)
+        if attention.head_norms:
+            query, key = map(self._normalise, (query, key), attention.head_norms)
+        masks = masks if sequences is None else sequences.with_their_ends(masks)
+        site, seed = self._seeded(site)
+        context, _ = attend(
+            query, key, value, masks, attention.scale, attention.dropout, seed, site
+        )
+        tokens = to_tokens(context[None])
         if self.sequences is not None:
-            rows = self.sequences.rows(qkv.size(1))
-            masks = self.sequences.with_their_ends(self.masks)
-            return gather(by_batch(spread(qkv, rows), masks), rows, qkv.size(1))
-        if self.description.batch_first:
-            return by_batch(qkv, self.masks)
-        return by_batch(qkv.transpose(0, 1), self.masks).transpose(0, 1)
+            return gather(tokens, self.sequences.rows(x.size(1)), x.size(1))
+        return self._by_batch(tokens, None)
+
+    def _by_batch(self, tokens: Tensor, sequences: Sequences | None) -> Tensor:
+        if sequences is not None:
+            return spread(tokens, sequences.rows(tokens.size(1)))
+        return tokens if self.description.batch_first else tokens.transpose(0, 1)
 
 
 def backward(
-    grad_output: Tensor,
+    grads: Sequence[_Maybe],
     input_or_saved: Tensor,
     text: str,
     tensors: Sequence[_Maybe],
     wanted: Sequence[bool],
-    starts: _Maybe,
+    starts: Sequence[_Maybe],
     seed: _Maybe,
     options: _C.LayerOptions,
 ) -> list[_Maybe]:
-    """The gradients of the input, and then of `tensors`: the description's, and both masks."""
-    description, input = from_text(text), input_or_saved
+    """The gradients of the input, and then of `tensors`: the description's, and the extra ones.
+
+    `grads` are the output's, and those of any keys that were returned.
+    """
+    description, input, grad_output = from_text(text), input_or_saved, grads[0]
+    assert grad_output is not None
     if input.dtype is torch.uint8:  # these bytes begin with a cast of the input, in its stead
         cast = None if description.norm_first else options.autocast_dtype
         dtype = cast or grad_output.dtype
         input = input[: grad_output.numel() * dtype.itemsize].clone().view(dtype)
         input = input.view(grad_output.shape)
-    sequences = None if starts is None else Sequences(starts, options.longest)
+    sequences, memory_sequences = (
+        None if own is None else Sequences(own, longest)
+        for own, longest in zip(starts, options.longest, strict=True)
+    )
 
-    def run(x: Tensor, *tensors: Tensor) -> tuple[Tensor]:
-        named = dict(zip(tensor_names(description), tensors[:-2], strict=True))
-        masks = Masks(tensors[-2], tensors[-1], options.causal, options.true_keeps)
-        return (Reference(description, named, masks, options.autocast_dtype, seed, sequences)(x),)
+    def run(x: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
+        named = dict(zip(tensor_names(description), tensors[:-EXTRA_COUNT], strict=True))
+        padding, general, memory_padding, memory_general, source = tensors[-EXTRA_COUNT:]
+        causal, memory_causal = options.causal
+        masks = Masks(padding, general, causal, options.true_keeps)
+        memory_masks = Masks(memory_padding, memory_general, memory_causal, options.true_keeps)
+        memory = Memory(source, memory_masks, memory_sequences)
+        layer = Reference(
+            description, named, masks, options.autocast_dtype, seed, sequences, memory
+        )
+        return [layer(x), *layer.keys][: len(grads)]
 
     input = _C.as_input(input.to(grad_output.dtype), 0)
-    return differentiate(run, (input, *tensors), wanted, (grad_output,))
+    return differentiate(run, (input, *tensors), wanted, grads)

@@ -26,6 +26,7 @@ _OPTIONS = (
     "str attention, float[] eps, float[] dropout, ScalarType? autocast_dtype"
 )
 _OF_BOTH_PASSES = f"{_TENSORS}, Tensor? seed, {_OPTIONS}, int gate_words"
+_NO_MEMORY = None, None, None
 
 
 def _described(parameters: Sequence[Any], options: Sequence[Any]) -> tuple[list[Tensor], Settings]:
@@ -45,12 +46,12 @@ def _described(parameters: Sequence[Any], options: Sequence[Any]) -> tuple[list[
     )
     description = Description(blocks, norm_first, batch_first, save_memory)
     tensors = [named[name] for name in tensor_names(description)]
-    return tensors, Settings(to_text(description), kind, causal, False, options[9])
+    return tensors, Settings(to_text(description), kind, causal, False, False, options[9], False)
 
 
 def _layer(input: Tensor, *arguments: Any) -> Tensor:
     tensors, settings = _described(arguments[:12], arguments[14:])
-    return lower(input, tensors, arguments[12], arguments[13], settings)
+    return lower(input, tensors, (*arguments[12:14], *_NO_MEMORY), settings)[0]
 
 
 def _forward(input: Tensor, *arguments: Any) -> tuple[Tensor, list[Tensor]]:
@@ -58,7 +59,8 @@ def _forward(input: Tensor, *arguments: Any) -> tuple[Tensor, list[Tensor]]:
     if arguments[-1]:
         _refuse()
     tensors, settings = _described(arguments[:12], arguments[15:])
-    return inference(input, tensors, *arguments[12:15], *settings), []
+    extras = *arguments[12:14], *_NO_MEMORY
+    return inference(input, tensors, *extras, arguments[14], *settings)[0], []
 
 
 def _refuse(*_: Any) -> NoReturn:

@@ -6,10 +6,9 @@ from typing import TypeVar
 
 from torch import nn
 
-from .._modules.encoder import TransformerEncoder
+from .._modules.classes import REPLACEMENTS
 from .._modules.replacement import (
     HIDDEN,
-    IN_A_LAYER,
     by_class_and_reason,
     change_class,
     replace_classes,
@@ -20,10 +19,6 @@ from .passed_over import layers_passed_over
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
-    **IN_A_LAYER,
-    nn.TransformerEncoder: TransformerEncoder,
-}
 _ORIGINALS = {ours: stock for stock, ours in REPLACEMENTS.items()}
 
 

@@ -5,16 +5,17 @@ Each formula takes an operator's arguments, with shapes in place of tensors.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._blocks.description import Attention, Projection, from_text, tensor_names
-from .._blocks.operators import Settings
+from .._blocks.operators import Arguments
 from .._ops.operators.attention import INPUT_COUNT
 
 _Shape = Sequence[int]
-_MASKS = "the masks"
+_STREAM, _MEMORY = "the stream", "the memory"
+_EXTRAS = *["the masks"] * 2, *["the memory's masks"] * 2, _MEMORY
 
 
 def _products(attention: str, *, backward: bool) -> tuple[int, int]:
@@ -57,48 +58,63 @@ def _decode_attention(query: _Shape, keys: _Shape, *_: Any, **__: Any) -> int:
     return 4 * math.prod(query) * keys[1]
 
 
-def _layer_forward(input: _Shape, tensors: Sequence[_Shape], *arguments: Any, **_: Any) -> int:
-    steps = _layer_steps(input, tensors, Settings(*arguments[3:8]), backward=False)
-    return sum(flops for flops, _ in steps)
+class _Step(NamedTuple):
+    flops: int  # of one product
+    weights: Sequence[str]  # whose gradient is one more
+    others: Sequence[str | None] = ()
+    reads: str = _STREAM
 
 
-def _layer_backward(grad_output: _Shape, *arguments: Any, **_: Any) -> int:
+def _layer_forward(input: _Shape, *arguments: Any, **_: Any) -> int:
+    return sum(step.flops for step in _layer_steps(input, Arguments.of(arguments), backward=False))
+
+
+def _layer_backward(grads: Sequence[_Shape], *arguments: Any, **_: Any) -> int:
     """A step passes a gradient back only if something before it wants one."""
-    tensors, settings, wanted = arguments[2], Settings(*arguments[6:11]), arguments[-1]
-    names = (*tensor_names(from_text(settings.text)), _MASKS, _MASKS)
-    wants = {name for name, is_wanted in zip(names, wanted[1:], strict=True) if is_wanted}
-    total, passes_back = 0, wanted[0]
-    for flops, owned in _layer_steps(grad_output, tensors, settings, backward=True):
-        wants_own = not wants.isdisjoint(owned)
-        if owned == (_MASKS,):  # all of attention's backward, or none
-            total += flops * (passes_back or wants_own)
-        else:  # a product for the input, and one for the weight
-            total += flops * (passes_back + (owned[0] in wants))
-        passes_back = passes_back or wants_own
+    call = Arguments.of(arguments[2:])
+    names = (_STREAM, *tensor_names(from_text(call.settings.text)), *_EXTRAS)
+    wants = {name for name, is_wanted in zip(names, arguments[-1], strict=True) if is_wanted}
+    total = 0
+    for flops, weights, others, reads in _layer_steps(grads[0], call, backward=True):
+        wants_own = not wants.isdisjoint((*weights, *others, reads))
+        if weights:  # a product for the input, and one for the weight
+            total += flops * ((reads in wants) + (not wants.isdisjoint(weights)))
+        else:  # all of attention's backward, or none
+            total += flops * wants_own
+        if wants_own:
+            wants.add(_STREAM)
     return total
 
 
-def _layer_steps(
-    tokens: _Shape, tensors: Sequence[_Shape], settings: Settings, *, backward: bool
-) -> Iterator[tuple[int, tuple[str | None, ...]]]:
-    """In the forward's order: a step's operations for one product, and its tensors' names."""
-    description = from_text(settings.text)
-    shapes = dict(zip(tensor_names(description), tensors, strict=True))
+def _layer_steps(tokens: _Shape, call: Arguments, *, backward: bool) -> Iterator[_Step]:
+    """In the forward's order."""
+    description, memory = from_text(call.settings.text), call.extras[-1]
+    shapes = dict(zip(tensor_names(description), call.tensors, strict=True))
 
-    def project(projection: Projection) -> tuple[int, tuple[str, ...]]:
-        weights = sum(math.prod(shapes[name]) for name in projection.weights)
-        return 2 * tokens[0] * tokens[1] * weights, (*projection.weights, *projection.biases)
+    def project(projection: Projection, thirds: int = 3, reads: str = _STREAM) -> Iterator[_Step]:
+        """Of cross-attention's three thirds, two read the memory."""
+        rows = 2 * math.prod((memory if reads == _MEMORY else tokens)[:2])
+        size = sum(math.prod(shapes[name]) for name in projection.weights) * thirds // 3
+        yield _Step(rows * size, projection.weights, projection.biases, reads)
+        for part, down, up, *_ in projection.adapters:
+            if thirds == 3 or (part > 0) == (reads == _MEMORY):
+                yield _Step(rows * math.prod(shapes[down]), (down,), (), reads)
+                yield _Step(rows * math.prod(shapes[up]), (up,))
 
-    for norm, branch, _ in description.blocks:
+    for norm, branch, _, scale, _ in description.blocks:
         if description.norm_first:
-            yield 0, norm[:2]
-        yield project(branch.first)
+            yield _Step(0, (), norm[:2])
+        cross = isinstance(branch, Attention) and branch.cross
+        yield from project(branch.first, 1 if cross else 3)
+        if cross:
+            yield from project(branch.first, 2, _MEMORY)
         if isinstance(branch, Attention):
-            scores_by_width = 2 * math.prod(tokens) * tokens[int(description.batch_first)]
-            yield sum(_products(settings.attention, backward=backward)) * scores_by_width, (_MASKS,)
-        yield project(branch.last)
-        if not description.norm_first:
-            yield 0, norm[:2]
+            keys = (memory if cross else tokens)[int(description.batch_first)]
+            products = sum(_products(call.settings.attention, backward=backward))
+            norms = [name for head_norm in branch.head_norms for name in head_norm[:2]]
+            yield _Step(products * 2 * math.prod(tokens) * keys, (), (_EXTRAS[2 * cross], *norms))
+        yield from project(branch.last)
+        yield _Step(0, (), (scale, *(() if description.norm_first else norm[:2])))
 
 
 _FORMULAS: dict[str, Callable[..., int]] = {

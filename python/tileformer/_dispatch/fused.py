@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from torch import Tensor, nn
 
 from .._blocks.call import Layers
-from .._ops.masks import Masks
+from .._ops.masks import Masks, Memory
 from .children import watched_everywhere
 from .controls import settings
 from .paths import AttentionCall, choose
@@ -20,16 +20,19 @@ def fuse(
     arrange_masks: Callable[[Reading], Masks],
     why_called: Callable[[nn.Module], str | None] | None = None,
     owner: nn.Module | None = None,
+    arrange_memory: Callable[[Reading], Memory] | None = None,
 ) -> Layers | None:
     """Chooses each one's path. None unless all are fused, with the same heads and layout.
 
     `why_called` has the reasons that lie outside a layer, such as the call's arguments. The choice
-    for a part of a layer is made in the name of its `owner`.
+    for a part of a layer is made in the name of its `owner`. `arrange_memory` is for layers with
+    cross-attention.
     """
     watcher = watched_everywhere()
     descriptions: list[str] = []
     tensors: list[Sequence[Tensor]] = []
     last: Reading | None = None
+    memory: Memory | None = None
     for layer in layers:
         reading, own = (watcher, ()) if watcher else read(layer, reader)
         chooser = layer if owner is None else owner
@@ -42,12 +45,16 @@ def fuse(
         if last is None:
             heads, batch_first = reading.heads, reading.description.batch_first
             masks = arrange_masks(reading)
+            others: tuple[Tensor | None, ...] = masks[:2]
+            if arrange_memory is not None:
+                memory = arrange_memory(reading)
+                others += (*memory.masks[:2], memory.tokens)
         elif (reading.heads, reading.description.batch_first) != (heads, batch_first):
             return None
         if is_new or settings.observer is not None:
             head_size = x.size(-1) // heads if heads else None
             call = AttentionCall(head_size, False, reading.drops)
-            path, _, kind = choose(x, masks[:2], module=chooser, attention=call, path="fused")
+            path, _, kind = choose(x, others, module=chooser, attention=call, path="fused")
         elif reading.drops:  # the choice is the last one's, unless this one has a past of its own
             path = settle_path(layer, x.get_device(), path, True)
         if path != "fused":
@@ -57,4 +64,5 @@ def fuse(
         last = reading
     if last is None:
         return None
-    return Layers(descriptions, tensors, batch_first, masks, kind or "portable")  # any, if unused
+    kind = kind or "portable"  # any, if it is unused
+    return Layers(descriptions, tensors, batch_first, masks, kind, memory)

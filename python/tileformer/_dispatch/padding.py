@@ -1,13 +1,16 @@
 """`skip_padding`: running layers on a batch's real tokens alone."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import _C
 from .._blocks.call import Layers
-from .._ops.masks import Masks, Sequences, hidden_positions
+from .._blocks.description import attentions, from_text
+from .._ops.masks import Masks, Memory, Sequences, hidden_positions
 from .._ops.packing import pack, unpack
 from .._runtime.tracing import through_operators
 from .masks import MaskNames, ScoreShape, arrange
@@ -24,52 +27,140 @@ def can_pack() -> bool:
 
 def plan_packing(asker: nn.Module, layers: Layers, src: Tensor, padding: Tensor) -> _C.PackingPlan:
     """`padding` is the mask as the caller gave it, by which other layers will know it."""
-    arranged = layers.masks.padding
-    assert arranged is not None
-    if padding.device != src.device:
-        raise RuntimeError(
-            f"src_key_padding_mask is on {padding.device}, "
-            f"but must be on the input's device, {src.device}"
-        )
-    return read_once(asker, padding, lambda: _C.plan_packing(arranged, layers.masks.true_keeps))
+    _check_device(padding, src, "src_key_padding_mask")
+    return _plan(asker, padding, layers.masks, "tokens", sorts=True)
 
 
 def run_packed(layers: Layers, src: Tensor, plan: _C.PackingPlan) -> Tensor:
-    if plan.tokens == plan.ranks.numel():
-        return layers.run(src)
+    return _results(layers, src, plan, None, returns_keys=False)[0]
+
+
+def run_decoders_packed(
+    asker: nn.Module,
+    layers: Layers,
+    tgt: Tensor,
+    padding: Tensor,
+    memory_padding: Tensor | None,
+    *,
+    predicts: bool = False,
+    returns_keys: bool = False,
+) -> Sequence[Tensor]:
+    """`Layers.results`, with any memory packed too. The masks are as for `plan_packing`.
+
+    `predicts` is for a model whose loss reads the position before each real token.
+    """
+    _check_device(padding, tgt, "tgt_key_padding_mask")
+    memory, sorts = layers.memory, layers.memory is None  # two plans must have one order
+    question = "tokens" if sorts else "targets"
+    plan = _plan(asker, padding, layers.masks, question, sorts=sorts)
+    if predicts and plan.moved:
+        layers = layers._replace(masks=with_predicting_positions(layers.masks))
+        plan = _plan(asker, padding, layers.masks, f"predicting {question}", sorts=sorts)
+    if memory is None:
+        return _results(layers, tgt, plan, None, returns_keys=returns_keys)
+    masks = memory.masks
+    if memory_padding is None:
+        length = memory.tokens.size(-2 if layers.batch_first else 0)
+        sizes, dtype = (plan.ranks.size(0), 1, 1, length), torch.bool
+        nothing = torch.full(sizes, masks.true_keeps, dtype=dtype, device=tgt.device)
+        masks = masks._replace(padding=nothing)
+    else:
+        _check_device(memory_padding, tgt, "memory_key_padding_mask")
+    known_by = memory.tokens if memory_padding is None else memory_padding
+    memory_plan = _plan(asker, known_by, masks, "memory", sorts=False)
+    layers = layers._replace(memory=memory._replace(masks=masks))
+    return _results(layers, tgt, plan, memory_plan, returns_keys=returns_keys)
+
+
+def with_predicting_positions(masks: Masks) -> Masks:
+    """A padded position just before a real token becomes a query, and stays hidden as a key."""
+    padding = masks.padding
+    assert padding is not None and masks.general is None
+    real = ~hidden_positions(masks.hiding()[0])  # type: ignore[arg-type]
+    computed = real | F.pad(real[..., 1:], (0, 1))
+    return masks._replace(padding=computed if masks.true_keeps else ~computed, general=padding)
+
+
+def _check_device(padding: Tensor, tokens: Tensor, name: str) -> None:
+    if padding.device != tokens.device:
+        raise RuntimeError(
+            f"{name} is on {padding.device}, but must be on the input's device, {tokens.device}"
+        )
+
+
+def _plan(
+    asker: nn.Module, known_by: Tensor, masks: Masks, question: str, *, sorts: bool
+) -> _C.PackingPlan:
+    padding = masks.padding
+    assert padding is not None
+    read = functools.partial(_C.plan_packing, padding, masks.true_keeps, sorts)
+    return read_once(asker, known_by, read, question)
+
+
+def _results(
+    layers: Layers,
+    src: Tensor,
+    plan: _C.PackingPlan,
+    memory_plan: _C.PackingPlan | None,
+    *,
+    returns_keys: bool,
+) -> Sequence[Tensor]:
+    plans = (plan,) if memory_plan is None else (plan, memory_plan)
+    if all(own.tokens == own.ranks.numel() for own in plans):
+        return layers.results(src, None, returns_keys)
     unbatched = src.dim() == 2
-    batch_first, masks = layers.batch_first or unbatched, layers.masks
-    tokens = pack(src[None] if unbatched else src, plan, batch_first, masks.padding)
+    batch_first, masks, memory = layers.batch_first or unbatched, layers.masks, layers.memory
+
+    def packed(x: Tensor, plan: _C.PackingPlan, masks: Masks) -> Tensor:
+        return pack(x[None] if unbatched else x, plan, batch_first, masks.padding)
+
+    if memory is not None and memory_plan is not None:
+        memory = Memory(
+            packed(memory.tokens, memory_plan, memory.masks),
+            _among_real_tokens(memory.masks, plan, memory_plan),
+            Sequences(memory_plan.starts, memory_plan.longest),
+        )
+    layers = layers._replace(masks=_among_real_tokens(masks, plan, plan), memory=memory)
+    results: Sequence[Tensor] = [packed(src, plan, masks)]
     sequences = Sequences(plan.starts, plan.longest)
-    for layer in layers.one_by_one(_among_real_tokens(masks, plan)):  # so that each input is let go
-        tokens = layer.run(tokens, sequences)
-    output = unpack(tokens, plan, batch_first)
-    return output[0] if unbatched else output
+    for layer in layers.one_by_one():  # so that each input is let go
+        results = layer.results(results[0], sequences, returns_keys)
+    sides = attentions(from_text(layers.descriptions[0])) if returns_keys else ()
+    owners = plan, *(plans[attention.cross] for attention in sides)
+    padded = [unpack(x, own, batch_first) for x, own in zip(results, owners, strict=True)]
+    return [x[0] for x in padded] if unbatched else padded
 
 
-def _among_real_tokens(masks: Masks, plan: _C.PackingPlan) -> Masks:
-    """The masks in the plan's order of sequences, with each one's real tokens first."""
+def _among_real_tokens(masks: Masks, queries: _C.PackingPlan, keys: _C.PackingPlan) -> Masks:
+    """The masks in the plans' order of sequences, with each one's real tokens first."""
     assert masks.padding is not None
-    padding = masks.padding if plan.biased or masks.padding.requires_grad else None
-    general = masks.general
+    padding = masks.padding if keys.biased or masks.padding.requires_grad else None
+    general, causal, moved = masks.general, masks.causal, queries.moved or keys.moved
+    if causal and moved and keys is not queries:  # two sequences' tokens do not move alike
+        sizes = 1, 1, queries.ranks.size(1), keys.ranks.size(1)
+        seen = torch.ones(sizes, dtype=torch.bool, device=masks.padding.device).tril()
+        general, causal = seen if masks.true_keeps else ~seen, False
     if padding is None and general is None:
         return masks._replace(padding=None)
-    order, longest = plan.order, plan.longest
-    positions = None
-    if plan.moved:
-        positions = (plan.ranks[order] < 0).argsort(dim=1, stable=True)[:, None, :longest]
+    order = keys.order
+
+    def positions(plan: _C.PackingPlan) -> Tensor:
+        return (plan.ranks[order] < 0).argsort(dim=1, stable=True)[:, None, : plan.longest]
+
+    columns = positions(keys) if moved else None
+    rows = positions(queries) if moved and queries is not keys else columns
 
     def gather(mask: Tensor) -> Tensor:
-        if positions is None:
-            mask = mask[..., :longest, :longest]
+        if rows is None or columns is None:
+            mask = mask[..., : queries.longest, : keys.longest]
             return mask if mask.size(0) == 1 else mask[order]
         batches = (order % mask.size(0)).view(-1, 1, 1, 1)
         heads = torch.arange(mask.size(1), device=mask.device).view(-1, 1, 1)
-        queries = positions[..., None] if mask.size(2) > 1 else 0
-        return mask[batches, heads, queries, positions[..., None, :]]
+        own_rows = rows[..., None] if mask.size(2) > 1 else 0
+        return mask[batches, heads, own_rows, columns[..., None, :]]
 
     padding, general = (None if mask is None else gather(mask) for mask in (padding, general))
-    return masks._replace(padding=padding, general=general)
+    return Masks(padding, general, causal, masks.true_keeps)
 
 
 def run_zeroed(

@@ -29,8 +29,13 @@ class _Finding(NamedTuple):
     askers: set[int]  # the modules that have had it
 
 
-def read_once(asker: nn.Module, tensor: Tensor, read: Callable[[], _Found]) -> _Found:
-    """What `read` finds out about `tensor`, unless an earlier layer has just found it."""
+def read_once(
+    asker: nn.Module, tensor: Tensor, read: Callable[[], _Found], question: str = ""
+) -> _Found:
+    """What `read` finds out about `tensor`, unless an earlier layer has just found it.
+
+    The last finding is kept for each `question`.
+    """
     if torch.compiler.is_compiling() or tensor.is_inference():  # the latter counts no edits
         return read()
     frame = _frame_of_model_call()
@@ -44,11 +49,11 @@ def read_once(asker: nn.Module, tensor: Tensor, read: Callable[[], _Found]) -> _
         tensor.is_cuda and current_stream_handle(tensor.get_device()),
         torch.is_inference_mode_enabled(),
     )
-    variables = frame.f_locals
-    last: _Finding | None = variables.get(_NAME_IN_FRAME)
+    variables, name = frame.f_locals, _NAME_IN_FRAME + question
+    last: _Finding | None = variables.get(name)
     # A module that asks again has begun another step, as in a model that loops.
     if last is None or last.tensor is not tensor or last.state != state or id(asker) in last.askers:
-        last = variables[_NAME_IN_FRAME] = _Finding(tensor, state, read(), set())
+        last = variables[name] = _Finding(tensor, state, read(), set())
     last.askers.add(id(asker))
     return last.found
 

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from .. import _C
 from .._blocks.description import (
-    Attention,
+    MOST_TENSORS,
     Description,
     Norm,
-    Projection,
-    has_dropout,
+    attentions,
+    seed_count,
     tensor_names,
     to_text,
 )
@@ -58,9 +58,12 @@ def _read_afresh(layer: nn.Module, reader: Reader) -> tuple[Reading | str, Seque
     if isinstance(description, str):
         return description, ()
     tensors = [at_path(layer, name) for name in tensor_names(description)]
-    branches = [block.branch for block in description.blocks]
-    heads = max(branch.heads if isinstance(branch, Attention) else 0 for branch in branches)
-    reading = Reading(description, to_text(description), heads, has_dropout(description))
+    if len(tensors) > MOST_TENSORS:
+        return f"it has over {MOST_TENSORS} tensors, with those of its active adapters", ()
+    heads = [attention.heads for attention in attentions(description)] or [0]
+    if heads[0] != heads[-1]:
+        return "its two attentions have different numbers of heads", ()
+    reading = Reading(description, to_text(description), heads[0], seed_count(description) > 0)
     return unusual_tensor(tensors) or reading, tensors
 
 
@@ -79,15 +82,6 @@ def at_path(layer: nn.Module, path: str) -> Any:
     for name in path.split("."):
         found = member(found, name) if isinstance(found, nn.Module) else None
     return found
-
-
-def projection(layer: nn.Module, *prefixes: str) -> Projection:
-    """Each prefix, such as "linear1.", is followed by "weight" and by "bias"."""
-    biases = (f"{prefix}bias" for prefix in prefixes)
-    return Projection(
-        tuple(f"{prefix}weight" for prefix in prefixes),
-        tuple(name for name in biases if at_path(layer, name) is not None),
-    )
 
 
 def norm(layer: nn.Module, path: str) -> Norm:

@@ -8,7 +8,8 @@ from .._blocks.description import Attention, Block, Description, FeedForward
 from .._dispatch.children import DROPOUTS, LINEARS, difference, recognise, watched_everywhere
 from .._dispatch.interception import LAYER_FORWARD, any_mode, replaced
 from .._dispatch.patches import forwards, unpatched
-from .._dispatch.reading import norm, projection, rate
+from .._dispatch.projections import projection
+from .._dispatch.reading import norm, rate
 from .._runtime.internals import member
 from .._runtime.tracing import as_constant
 from .attention import MultiheadAttention

@@ -51,6 +51,17 @@ class Sequences(NamedTuple):
         return masks._replace(padding=padding)
 
 
+class Memory(NamedTuple):
+    """What cross-attention takes its keys and values from, laid out like the layer's input.
+
+    True means the same in these masks as in the input's.
+    """
+
+    tokens: Tensor
+    masks: Masks = Masks()
+    sequences: Sequences | None = None
+
+
 def additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """A bool mask as 0 and -inf, the form in which stock hands masks to children."""
     if mask is None or mask.dtype is not torch.bool:

@@ -10,7 +10,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from ..._blocks.description import Attention, Block, Description, FeedForward
 from ..._dispatch.children import DROPOUTS, LINEARS, difference, recognise
 from ..._dispatch.patches import forwards, unpatched
-from ..._dispatch.reading import at_path, norm, projection, rate
+from ..._dispatch.projections import projection
+from ..._dispatch.reading import at_path, norm, rate
 from ..._modules.reader import NORMS
 from ..._runtime.tracing import as_constant
 from .arguments import UNSERVED

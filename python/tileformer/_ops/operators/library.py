@@ -22,9 +22,9 @@ def define_composite(name: str, schema: str, lower: Callable[..., Any]) -> Any:
     return getattr(torch.ops.tileformer, name).default
 
 
-def draw_seed(like: torch.Tensor) -> torch.Tensor:
+def draw_seed(like: torch.Tensor, count: int = 1) -> torch.Tensor:
     """As a seeded operator's result, which a compiler or selective checkpointing can keep."""
     if type(like) in (torch.Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling():
         # The value of `_C.draw_seed`, so that a mode does not change a call's masks.
-        return torch.randint(-(2**63), 0, (1,), device=like.device) & (2**63 - 1)
-    return torch.randint(2**63 - 1, (1,), device=like.device)
+        return torch.randint(-(2**63), 0, (count,), device=like.device) & (2**63 - 1)
+    return torch.randint(2**63 - 1, (count,), device=like.device)
