@@ -1,0 +1,87 @@
+"""Checking that another library's layer, as installed, computes what its reader says it does."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._blocks.reference import Reference
+from .._dispatch.reading import Reader
+from .._ops.masks import Masks, Memory
+
+BATCH, LENGTH, WIDTH, HEADS, HIDDEN = 2, 5, 8, 2, 12
+_TOLERANCE = 1e-5  # a layer may take its softmax in float32
+
+Draw = Callable[..., Tensor]  # from sizes to a normal float64 tensor
+
+
+class Call(NamedTuple):
+    """One way to call the layer, and what the reference is given for it."""
+
+    # From [BATCH, LENGTH, WIDTH] to the output, or to that and then each attention's keys and
+    # values, side by side in [BATCH, keys, 2 * WIDTH].
+    run: Callable[[Tensor], Tensor | Sequence[Tensor]]
+    masks: Masks = Masks()
+    memory: Memory | None = None
+
+
+def disagreement(
+    name: str,
+    build: Callable[[], nn.Module],
+    reader: Reader,
+    calls: Callable[[Any, Draw], Iterable[Call]],
+    rates: Collection[str] = (),
+) -> str | None:
+    """The reason not to fuse, which speaks of `name`. The caller keeps it.
+
+    `build` makes a layer of the sizes above, which then gets random weights. `rates` names the
+    float attributes of its modules that are rates of dropout. These and each `nn.Dropout`'s are set
+    to 1 in turn, which shows where one acts and draws nothing.
+    """
+    # A new thread has none of the caller's modes, transforms, autocast or tracing.
+    with ThreadPoolExecutor(1) as thread:
+        probe = thread.submit(_agrees, build, reader, calls, rates)
+    if (error := probe.exception()) is not None:
+        return f"a probe of {name} raised {error!r}"
+    return None if probe.result() else f"{name} differs from ours on a probe"
+
+
+@torch.no_grad()
+def _agrees(
+    build: Callable[[], nn.Module],
+    reader: Reader,
+    calls: Callable[[Any, Draw], Iterable[Call]],
+    rates: Collection[str],
+) -> bool:
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*sizes: int) -> Tensor:
+        return torch.randn(sizes, generator=generator, dtype=torch.float64, device="cpu")
+
+    with torch.device("meta"):  # where initialising draws nothing
+        layer = build()
+    weights = {name: draw(*tensor.shape) for name, tensor in layer.named_parameters()}
+    layer.load_state_dict(weights, assign=True)
+    x, ways = draw(BATCH, LENGTH, WIDTH), list(calls(layer, draw))
+    sites = [
+        (module, name)
+        for module in layer.modules()
+        for name in (("p",) if isinstance(module, nn.Dropout) else rates)
+        if isinstance(vars(module).get(name), float)
+    ]
+    for dropping in (None, *sites):
+        for site in sites:
+            setattr(*site, float(site is dropping))
+        description = reader(layer)
+        if isinstance(description, str):
+            raise TypeError(description)
+        for run, masks, memory in ways if dropping is None else ways[:1]:
+            reference, found = Reference(description, weights, masks, memory=memory), run(x)
+            found = [found] if isinstance(found, Tensor) else found
+            expected = [reference(x), *(keys[..., -2 * WIDTH :] for keys in reference.keys)]
+            for theirs, ours in zip(found, expected[: len(found)], strict=True):
+                if not torch.allclose(theirs, ours, _TOLERANCE, _TOLERANCE):
+                    return False
+    return True
