@@ -13,6 +13,7 @@ PlainClasses = dict[type[nn.Module], Any]  # each with its own `forward`
 
 LINEARS = forwards(nn.Linear, NonDynamicallyQuantizableLinear)
 DROPOUTS = forwards(nn.Dropout)
+IDENTITIES = forwards(nn.Identity)
 _ACTIVATION_MODULES = forwards(nn.ReLU, nn.GELU, nn.SiLU)
 _ACTIVATION_FUNCTIONS = tuple(
     (function, path.split(".")[1])
@@ -31,7 +32,8 @@ def difference(child: Any, plain_classes: PlainClasses, idle_hook: str | None = 
     """How calling `child` could differ from what its plain class does."""
     cls = type(child)
     if cls not in plain_classes:
-        return f"is a {cls.__name__}"
+        has_namesake = any(plain.__name__ == cls.__name__ for plain in plain_classes)
+        return f"is a {cls.__module__}.{cls.__name__}" if has_namesake else f"is a {cls.__name__}"
     if has_hook(child, idle_hook):
         return "has a hook"
     if "forward" in child.__dict__ or cls.forward is not plain_classes[cls]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-_LIBRARIES = ("torch.", "transformers.", "tileformer.")
+_LIBRARIES = ("torch.", "transformers.", "timm.", "peft.", "tileformer.")
 
 
 def unpatched(method: Callable[..., Any]) -> Callable[..., Any] | None:

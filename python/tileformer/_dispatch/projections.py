@@ -2,8 +2,9 @@
 
 from torch import nn
 
-from .._blocks.description import Projection
+from .._blocks.description import Adapter, Projection
 from .children import LINEARS, PlainClasses, difference
+from .lora import BASE, is_lora, read_lora
 from .reading import at_path
 
 
@@ -22,9 +23,23 @@ def projection(layer: nn.Module, *prefixes: str) -> Projection:
 def read_linears(
     layer: nn.Module, *paths: str, classes: PlainClasses = LINEARS, transposed: bool = False
 ) -> Projection | str:
-    """Of children that stock calls on one input; or the reason why they must be called."""
-    for path in paths:
-        change = difference(at_path(layer, path), classes)
-        if change is not None:
+    """Of children that stock calls on one input; or the reason why they must be called.
+
+    Each is one of `classes`, or PEFT's LoRA around one.
+    """
+    prefixes: list[str] = []
+    adapters: tuple[Adapter, ...] = ()
+    for part, path in enumerate(paths):
+        child = at_path(layer, path)
+        if type(child) not in classes and is_lora(type(child)):
+            own = read_lora(layer, path, part, classes, transposed)
+            if isinstance(own, str):
+                return own
+            adapters += own
+            prefixes.append(f"{path}.{BASE}.")
+        elif (change := difference(child, classes)) is not None:
             return f"{path} {change}"
-    return projection(layer, *(f"{path}." for path in paths))._replace(transposed=transposed)
+        else:
+            prefixes.append(f"{path}.")
+    weights, biases, _, frozen, _ = projection(layer, *prefixes)
+    return Projection(weights, biases, transposed, frozen, adapters)

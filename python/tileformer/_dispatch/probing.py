@@ -1,0 +1,29 @@
+"""Running a check of another library's module, apart from all that the caller has set up."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+Draw = Callable[..., Tensor]  # from sizes to a normal float64 tensor
+
+
+def run_probe(name: str, agrees: Callable[[Draw], bool]) -> str | None:
+    """The reason not to fuse, which speaks of `name`. The caller keeps it."""
+    # A new thread has none of the caller's modes, transforms, autocast or tracing.
+    with ThreadPoolExecutor(1) as thread:
+        probe = thread.submit(_run, agrees)
+    if (error := probe.exception()) is not None:
+        return f"a probe of {name} raised {error!r}"
+    return None if probe.result() else f"{name} differs from ours on a probe"
+
+
+@torch.no_grad()
+def _run(agrees: Callable[[Draw], bool]) -> bool:
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*sizes: int) -> Tensor:
+        return torch.randn(sizes, generator=generator, dtype=torch.float64, device="cpu")
+
+    return agrees(draw)
