@@ -1,5 +1,6 @@
 """Speeding up a model that exists."""
 
+import importlib
 import warnings
 from types import ModuleType
 from typing import TypeVar
@@ -14,12 +15,15 @@ from .._modules.replacement import (
     replace_classes,
     turn_on,
 )
-from . import huggingface
+from . import huggingface, timm
 from .passed_over import layers_passed_over
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 _ORIGINALS = {ours: stock for stock, ours in REPLACEMENTS.items()}
+# By the name of each library, a folder that does not import it. Its `conversion` module does, and
+# has `REPLACEMENTS`, `convert`, `turn_on` and `revert`.
+_LIBRARIES = {"transformers": huggingface, "timm": timm}
 
 
 def convert(model: _Model, *, skip_padding: bool = False, save_memory: bool = False) -> _Model:
@@ -38,20 +42,21 @@ def convert_quietly(model: nn.Module, **options: bool) -> list[str]:
     """Returns what `convert` warns of."""
     check_model(model)
     hidden = replace_classes(model, REPLACEMENTS)
-    conversion = _huggingface_conversion(model)
-    if conversion:
+    conversions = _conversions(model)
+    for conversion in conversions:
         hidden += conversion.convert(model)
     classes = known_classes(model)
     left = layers_passed_over(model, classes) | dict.fromkeys(hidden, HIDDEN)
     messages = [f"leaves {group}" for group in by_class_and_reason(left)]
     if not any(isinstance(module, tuple(classes.values())) for module in model.modules()):
         messages.insert(0, f"found nothing to convert in {type(model).__name__}")
-    if huggingface.has_its_modules(model) and not conversion:
-        messages.append(f"serves the layers of transformers {huggingface.RELEASES} only")
+    for name, library in _LIBRARIES.items():
+        if library.has_its_modules(model) and not library.is_supported():
+            messages.append(f"serves the layers of {name} {library.RELEASES} only")
 
     for option in (name for name, is_asked in options.items() if is_asked):
         obstacles = turn_on(model, option)
-        if conversion:
+        for conversion in conversions:
             obstacles |= conversion.turn_on(model, option)
         if option == "skip_padding" and any(isinstance(m, nn.Transformer) for m in model.modules()):
             messages.append(
@@ -73,7 +78,7 @@ def revert(model: _Model) -> _Model:
     """
     check_model(model)
     classes = [(module, type(module)) for module in model.modules()]
-    if conversion := _huggingface_conversion(model):
+    for conversion in _conversions(model):
         conversion.revert(model)
     for module, cls in classes:
         if cls in _ORIGINALS:
@@ -86,8 +91,10 @@ def revert(model: _Model) -> _Model:
 
 def known_classes(model: nn.Module) -> dict[type[nn.Module], type[nn.Module]]:
     """What `convert` turns in this model, each with the class that it becomes."""
-    conversion = _huggingface_conversion(model)
-    return REPLACEMENTS | (conversion.REPLACEMENTS if conversion else {})
+    classes = dict(REPLACEMENTS)
+    for conversion in _conversions(model):
+        classes |= conversion.REPLACEMENTS
+    return classes
 
 
 def check_model(model: object) -> None:
@@ -95,9 +102,9 @@ def check_model(model: object) -> None:
         raise TypeError(f"model is a {type(model).__name__}, but must be an nn.Module")
 
 
-def _huggingface_conversion(model: nn.Module) -> ModuleType | None:
-    if not (huggingface.has_its_modules(model) and huggingface.is_supported()):
-        return None
-    from .huggingface import conversion
-
-    return conversion
+def _conversions(model: nn.Module) -> list[ModuleType]:
+    return [
+        importlib.import_module(".conversion", library.__name__)
+        for library in _LIBRARIES.values()
+        if library.has_its_modules(model) and library.is_supported()
+    ]

@@ -1,0 +1,36 @@
+"""`convert` and `revert`, for the modules of `timm`."""
+
+from timm.models import vision_transformer
+from torch import nn
+
+from ..._dispatch.children import watched_everywhere
+from ..._dispatch.reading import read
+from ..._modules.replacement import change_class, replace_classes
+from .block import Block, why_called
+from .probe import describe_if_proved
+
+REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {vision_transformer.Block: Block}
+
+
+def convert(model: nn.Module) -> list[nn.Module]:
+    """Returns the modules whose own `forward` may hide the new class's."""
+    return replace_classes(model, REPLACEMENTS)
+
+
+def turn_on(model: nn.Module, option: str) -> dict[nn.Module, str | None]:
+    """Returns the blocks, each with whatever now keeps the option from gaining anything."""
+    blocks = [module for module in model.modules() if isinstance(module, Block)]
+    if option == "skip_padding":
+        return dict.fromkeys(blocks, "timm's blocks compute every token")
+    obstacles: dict[nn.Module, str | None] = {}
+    for block in blocks:
+        setattr(block, option, True)
+        reading = watched_everywhere() or read(block, describe_if_proved)[0]
+        obstacles[block] = reading if isinstance(reading, str) else why_called(block)
+    return obstacles
+
+
+def revert(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is Block:
+            change_class(module, vision_transformer.Block)

@@ -1,0 +1,57 @@
+"""The reference in the kernels' place, so that a model's fused path runs on the CPU, in float64."""
+
+import contextlib
+import sys
+from unittest import mock
+
+import torch
+
+import tileformer
+from tileformer._blocks.call import Layers
+from tileformer._blocks.description import from_text, tensor_names
+from tileformer._blocks.reference import Reference
+from tileformer._dispatch import paths
+from tileformer._dispatch.controls import settings
+
+_CHOOSERS = "tileformer._dispatch.fused", "tileformer._conversion.timm.block"
+
+
+def _choose(_input, _others=(), *, module, unfused_because=None, **_):
+    choice = paths.Choice("composed" if unfused_because else "fused", unfused_because or "")
+    if settings.observer is not None:
+        settings.observer(module, choice)
+    return choice
+
+
+def _results(layers, x, _sequences, returns_keys):
+    for text, tensors in zip(layers.descriptions, layers.tensors, strict=True):
+        description = from_text(text)
+        named = dict(zip(tensor_names(description), tensors, strict=True))
+        reference = Reference(description, named, layers.masks, memory=layers.memory)
+        x = reference(x)
+    return [x, *reference.keys] if returns_keys else [x]
+
+
+@contextlib.contextmanager
+def reference_for_kernels():
+    """Dropout's rates must be 0 or 1."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(Layers, "results", _results))
+        for module in filter(None, map(sys.modules.get, _CHOOSERS)):
+            stack.enter_context(mock.patch.object(module, "choose", _choose))
+        yield
+
+
+def rows_of_layers(model, *inputs, autocast=None, **arguments):
+    """What `explain` says of the transformer layers."""
+    device = next(model.parameters()).device.type
+    with torch.autocast(device, autocast, enabled=autocast is not None):
+        report = tileformer.explain(model, *inputs, **arguments)
+    rows = [row for row in report if row.module.endswith(("Layer", "Block"))]
+    assert rows
+    return rows
+
+
+def assert_fused(model, *inputs, **arguments):
+    rows = rows_of_layers(model, *inputs, **arguments)
+    assert all(row.path == "fused" for row in rows), rows
