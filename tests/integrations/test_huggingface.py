@@ -18,7 +18,14 @@ from support.accuracy import (
     same_operators_off_the_gpu,
     stock_training_path,
 )
-from support.huggingface import FAMILIES, RealTokens, build, inputs_for, transformers
+from support.huggingface import (
+    FAMILIES,
+    RealTokens,
+    build,
+    inputs_for,
+    transformers,
+    with_key_biases_joined,
+)
 from support.layers import run_module
 from support.profiling import kernels_of
 from tileformer._dispatch import fused, paths
@@ -37,13 +44,7 @@ def check(stock, ours, inputs, autocast=None):
     with stock_training_path():
         peer = run(stock, inputs, autocast=autocast)
         exact = run(copy.deepcopy(stock).double(), inputs, cast=torch.float64)
-    # Softmax ignores the keys' bias, so its gradient is rounding error alone, and has no scale. It
-    # is judged together with the queries', as it is in `in_proj_bias`.
-    for tensors in (results, peer, exact):
-        for key, query in (("key", "query"), ("k_lin", "q_lin"), ("k_proj", "q_proj")):
-            for name in [name for name in tensors if name.endswith(f"{key}.bias")]:
-                tensors[name] = torch.cat([tensors[name], tensors[name.replace(key, query)]])
-    assert_accurate(results, peer, exact, autocast or torch.float32)
+    assert_accurate(*map(with_key_biases_joined, (results, peer, exact)), autocast or torch.float32)
 
 
 def twins(family, device, *, skip_padding=False, save_memory=False, **options):
@@ -70,8 +71,10 @@ def test_results_and_gradients(device, family, lean):
 
 @each_family
 def test_each_dropout_rate_reaches_its_site(family):
+    from tileformer._conversion.huggingface.reader import describe
+
     def rates(layer):
-        return [(b.branch.dropout, b.dropout) for b in layer.family.describe(layer).blocks]
+        return [(b.branch.dropout, b.dropout) for b in describe(layer).blocks]
 
     ours = twins(family, "cpu", dropout=0.25)[1]
     layer = next(module for module in ours.modules() if hasattr(module, "family"))
@@ -79,13 +82,15 @@ def test_each_dropout_rate_reaches_its_site(family):
     assert rates(layer.eval()) == [(0.0, 0.0)] * 2
 
 
-@pytest.mark.parametrize("activation", ["gelu_new", "gelu_pytorch_tanh", "silu", "quick_gelu"])
+@pytest.mark.parametrize(
+    "activation", ["gelu_new", "gelu_pytorch_tanh", "silu", "quick_gelu", "mish"]
+)
 def test_activations(device, activation):
     stock, ours = twins("Bert", device, hidden_act=activation)
     inputs = inputs_for("Bert", device)
     check(stock, ours, inputs)
     if device == "cuda":
-        expected = "composed" if activation == "quick_gelu" else "fused"
+        expected = "composed" if activation == "mish" else "fused"
         assert layer_rows(ours, inputs)[0].path == expected
 
 
@@ -153,7 +158,7 @@ def test_composed_layers_share_the_zeroing_of_padding(family, hooked):
     inputs = inputs_for(family, "cuda")
     layers = [module for module in ours.modules() if hasattr(module, "family")]
     for layer in layers[-hooked:]:
-        layer.get_submodule(layer.family.linears[0]).register_forward_hook(lambda *_: None)
+        layer.get_submodule(layer.family.blocks[0].first[0]).register_forward_hook(lambda *_: None)
     check(stock, ours, inputs)
     with kernels_of() as names:
         output = ours(**inputs).last_hidden_state
@@ -200,18 +205,18 @@ def test_a_cache_under_any_name_is_used_as_stock_uses_it(device, family, name, r
             output = layer(tokens, **{name: cache}) if name else layer(tokens, *[None] * 3, cache)
         results.append((output, cache.get_seq_length()))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
-    assert reasons == [f"{name or 'cache'} is given"] * 2
+    assert reasons == [f"{name or layer.family.positional[3]} is given"] * 2
 
 
 def test_an_argument_that_a_later_release_adds_stops_fusion(monkeypatch):
-    from tileformer._conversion.huggingface.families.bert import like_bert
+    from tileformer._conversion.huggingface.families.shared import like_bert
 
     def forward(self, hidden_states, attention_mask=None, window=None, **kwargs): ...
 
     layer = twins("Bert", "cpu")[1].encoder.layer[0]
     stock_forward = type(layer.attention.self).forward
     monkeypatch.setattr(stock_forward, "__signature__", inspect.signature(forward), raising=False)
-    containers = [*layer.family._children.values()][:5]
+    containers = layer.family.containers.values()
     later = like_bert(layer.family.layer, transformers.BertConfig, *(c for (c,) in containers))
     monkeypatch.setattr(type(layer), "family", later)
     assert layer._why_called({"window": 4}) == "window is given"

@@ -1,5 +1,6 @@
 """Each family's description is its stock layer: in float64, gradients included, with no GPU."""
 
+import contextlib
 import copy
 import itertools
 from unittest import mock
@@ -10,38 +11,50 @@ from torch import nn
 
 import tileformer
 from support.accuracy import differentiate, stock_training_path
-from support.huggingface import build, transformers
+from support.huggingface import FAMILIES, MORE_FAMILIES, build, fused_layers, transformers
 from support.layers import our_layer, stock_layer
+from tileformer._blocks.description import tensor_names
 from tileformer._blocks.reference import Reference
 from tileformer._dispatch.reading import read
 from tileformer._modules.reader import describe
-from tileformer._ops.masks import Masks
+from tileformer._ops.masks import Masks, Memory
 
-FAMILIES = ["Bert", "Roberta", "DistilBert", "ViT"]
+hf_reader = pytest.importorskip("tileformer._conversion.huggingface.reader")
+VARIANTS = {
+    **{family: (family, {}) for family in (*FAMILIES, *MORE_FAMILIES)},
+    "GPT2, other scales": ("GPT2", {"scale_attn_by_inverse_layer_idx": True}),
+    "GPT2, unscaled": ("GPT2", {"scale_attn_weights": False}),
+    "Wav2Vec2, norms first": ("Wav2Vec2", {"do_stable_layer_norm": True}),
+}
+_RATES = ("dropout", "attention_dropout", "activation_dropout", "dropout_prob")
 
 
-def assert_described(layer, reader, call, masks):
+def assert_described(layer, reader, call, masks, memory=None, **others):
     x = torch.randn(5, 5, 64, dtype=torch.float64, requires_grad=True)
-    leaves = {"input": x, **dict(layer.named_parameters())}
-    reference = Reference(read(layer, reader)[0].description, leaves, masks)
+    description = read(layer, reader)[0].description
+    tensors = dict(layer.named_parameters())
+    reference = Reference(description, tensors, masks, memory=memory)
     with stock_training_path():
-        expected = differentiate(call(x), leaves)
+        output = call(x)
+    reached = torch.autograd.grad(
+        output.sum(), [*tensors.values()], retain_graph=True, allow_unused=True
+    )
+    used = {name for name, grad in zip(tensors, reached, strict=True) if grad is not None}
+    assert used == set(tensor_names(description))
+    leaves = {"input": x, **others, **{name: tensors[name] for name in used}}
     torch.testing.assert_close(
-        differentiate(reference(x), leaves), expected, atol=1e-11, rtol=1e-11
+        differentiate(reference(x), leaves), differentiate(output, leaves), atol=1e-11, rtol=1e-11
     )
 
 
 def each_dropout_in_turn(layer):
     """A rate of 1 shows where it acts."""
-    rates = {nn.Dropout: "p", nn.MultiheadAttention: "dropout"}
     yield
     for module in layer.modules():
-        name = (
-            "attention_dropout" if hasattr(module, "attention_dropout") else rates.get(type(module))
-        )
-        if name:
-            with mock.patch.object(module, name, 1.0):
-                yield
+        for name in ("p",) if isinstance(module, nn.Dropout) else _RATES:
+            if isinstance(vars(module).get(name), float):
+                with mock.patch.object(module, name, 1.0):
+                    yield
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu", nn.GELU("tanh"), nn.SiLU()], ids=str)
@@ -57,44 +70,104 @@ def test_torch_nn(activation):
             )
 
 
+def layers_of(family, **options):
+    return fused_layers(tileformer.convert(build(family, "cpu", **options).double()))
+
+
 def first_layer(family, **options):
-    model = tileformer.convert(build(family, "cpu", **options).double())
-    return next(module for module in model.modules() if hasattr(module, "family"))
+    return layers_of(family, **options)[0]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_transformers(family):
-    ours, keeps = first_layer(family), torch.rand(5, 1, 5, 5) < 0.8
+def stock_twin(ours):
     stock = tileformer.revert(copy.deepcopy(ours))
-    for _ in each_dropout_in_turn(stock):
-        masks = Masks(None, keeps, true_keeps=True)
-        assert_described(stock, ours.family.describe, lambda x: stock(x, keeps), masks)
+    stock.family = ours.family
+    return stock
+
+
+def draw(*sizes):
+    return torch.randn(sizes, dtype=torch.float64, requires_grad=True)
+
+
+@pytest.mark.parametrize(("family", "options"), VARIANTS.values(), ids=VARIANTS)
+def test_transformers(family, options):
+    for ours in layers_of(family, **options)[1::2]:  # an encoder's last, and any decoder's
+        stock, names = stock_twin(ours), ours.family.positional
+        leaves = {
+            "attention_mask": draw(5, 1, 5, 5),
+            "position_bias": draw(1, 4, 5, 5),
+            "encoder_hidden_states": draw(5, 7, 64),
+            "encoder_attention_mask": draw(5, 1, 5, 7),
+        }
+        mask, bias, source, memory_mask = (leaves[n] if n in names else None for n in leaves)
+        memory = Memory(source, Masks(None, memory_mask)) if ours.family.has_memory else None
+        leaves = {n: t for n, t in leaves.items() if n in names and (memory or "encoder" not in n)}
+
+        def call(x, stock=stock, leaves=leaves):
+            output = stock(x, **leaves)
+            return output[0] if stock.family.returns_tuple else output
+
+        for _ in each_dropout_in_turn(stock):
+            assert_described(stock, hf_reader.describe, call, Masks(mask, bias), memory, **leaves)
+
+
+@pytest.mark.parametrize("family", ["Bart", "Whisper"])
+def test_a_decoder_without_a_memory_or_a_mask(family):
+    stock = stock_twin(layers_of(family)[-1])
+    assert_described(stock, hf_reader.describe_without_memory, stock, Masks(causal=True))
+
+
+def test_drop_path_acts_on_each_scaled_branch():
+    stock = stock_twin(first_layer("Dinov2", drop_path_rate=0.75))
+    assert [block.drop_path for block in hf_reader.describe(stock).blocks] == [0.75] * 2
+    kept = torch.tensor([1.0, 0, 0, 1, 0], dtype=torch.float64)
+
+    def drop(self, x, site, rate):
+        return x * kept[:, None] / (1 - rate) if rate else x
+
+    with (
+        mock.patch.object(torch, "rand", lambda shape, **_: 0.9 * kept.view(shape)),
+        mock.patch.object(Reference, "_drop", drop),
+    ):
+        assert_described(stock, hf_reader.describe, stock, Masks())
+    assert [block.drop_path for block in hf_reader.describe(stock.eval()).blocks] == [0.0] * 2
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "reason"),
+    [
+        ("Dinov2", {"use_swiglu_ffn": True}, "mlp is a Dinov2SwiGLUFFN"),
+        (
+            "Wav2Vec2",
+            {"do_stable_layer_norm": True, "adapter_attn_dim": 8},
+            "it has an adapter_layer",
+        ),
+    ],
+)
+def test_what_a_table_does_not_have(family, options, reason):
+    assert hf_reader.describe(first_layer(family, **options)) == reason
 
 
 @pytest.mark.parametrize("family", ["Bert", "Roberta"])
 def test_a_feed_forward_block_by_itself(family):
-    ours = first_layer(family)
-    stock = tileformer.revert(copy.deepcopy(ours))
+    stock = stock_twin(first_layer(family))
     stock.attention = nn.Identity()
     for _ in each_dropout_in_turn(stock):
-        assert_described(
-            stock, ours.family.describe_feed_forward, stock.feed_forward_chunk, Masks()
-        )
+        assert_described(stock, hf_reader.describe_feed_forward, stock.feed_forward_chunk, Masks())
 
 
 def test_a_models_layers_share_one_reading():
     first, second = tileformer.convert(build("Bert", "cpu")).encoder.layer
-    assert read(first, first.family.describe)[0] is read(second, first.family.describe)[0]
+    assert read(first, hf_reader.describe)[0] is read(second, hf_reader.describe)[0]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_probe_agrees_and_draws_nothing(family):
+@pytest.mark.parametrize(("family", "options"), VARIANTS.values(), ids=VARIANTS)
+def test_the_probe_agrees_and_draws_nothing(family, options):
     from tileformer._conversion.huggingface.probe import disagreement
 
-    layer, state = first_layer(family), torch.get_rng_state()
+    layers, state = layers_of(family, **options), torch.get_rng_state()
     disagreement.cache_clear()
     with torch.autocast("cpu"), torch.inference_mode(), tileformer.strict():
-        assert layer._why_called({}) is None
+        assert {layer._why_called({}) for layer in layers} == {None}
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -113,9 +186,58 @@ def test_the_probe_notices_a_release_that_computes_otherwise(change, request):
     request.addfinalizer(disagreement.cache_clear)
     with (
         mock.patch.object(output, "forward", forward),
-        mock.patch.dict(layer.family._children["output"], {output: forward}),
+        mock.patch.dict(layer.family.containers["output"], {output: forward}),
     ):
         assert "probe" in layer._why_called({})
+
+
+def _edited(**edits):
+    """A forward that hands other values for these arguments to the true one."""
+    return lambda true: (
+        lambda self, *args, **kwargs: true(
+            self, *args, **kwargs | {n: edit(kwargs.get(n)) for n, edit in edits.items()}
+        )
+    )
+
+
+def _with(name, value):
+    def change(true):
+        def forward(self, *args, **kwargs):
+            with mock.patch.object(self, name, value):
+                return true(self, *args, **kwargs)
+
+        return forward
+
+    return change
+
+
+RELEASES = {
+    "another memory": (
+        "Bart",
+        "encoder_attn",
+        _edited(key_value_states=lambda x: x if x is None else -x),
+    ),
+    "not causal": ("Whisper", "self_attn", _with("is_causal", False)),
+    "another scale": ("GPT2", "attn", _with("scaling", 0.5)),
+    "no bias": ("MPNet", "attention", _edited(position_bias=lambda _: None)),
+    "no LayerScale": ("Dinov2", "layer_scale1", lambda _: lambda self, x: x),
+}
+
+
+@pytest.mark.parametrize(("family", "path", "change"), RELEASES.values(), ids=RELEASES)
+def test_the_probe_reaches_each_feature(family, path, change, request):
+    from tileformer._conversion.huggingface.probe import disagreement
+
+    layer = layers_of(family)[-1]
+    cls = type(layer.get_submodule(path))
+    forward = change(cls.forward)
+    disagreement.cache_clear()
+    request.addfinalizer(disagreement.cache_clear)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(cls, "forward", forward))
+        for classes in layer.family.containers.values():
+            stack.enter_context(mock.patch.dict(classes, {cls: forward}))
+        assert layer._why_called({}).endswith("differs from ours on a probe")
 
 
 CHANGES = {
@@ -170,7 +292,7 @@ def test_a_compiled_graph_reads_a_changed_rate(family, dynamic):
     layer = (
         our_layer("cpu", dropout=0.25) if family == "torch" else first_layer(family, dropout=0.25)
     )
-    reader = describe if family == "torch" else layer.family.describe
+    reader = describe if family == "torch" else hf_reader.describe
     torch.compiler.reset()
 
     @torch.compile(backend="eager", fullgraph=True, dynamic=dynamic)

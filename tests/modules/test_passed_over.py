@@ -46,6 +46,10 @@ class Custom(nn.TransformerEncoderLayer):
     pass
 
 
+class Decoding(nn.TransformerDecoderLayer):
+    pass
+
+
 def test_a_model_with_nothing_to_convert():
     unknown = "LlamaDecoderLayer (2), because tileformer does not know its class"
     assert warnings_of(model := llama(), skip_padding=True) == [
@@ -68,9 +72,9 @@ def test_a_model_with_nothing_to_convert():
     [
         (Block, "Block (1), because tileformer does not know"),
         (lambda: Custom(64, 4), "Custom (1), because it is a subclass of TransformerEncoderLayer"),
-        (lambda: nn.Transformer(16, 2, 1, 3, batch_first=True), "TransformerDecoderLayer (3)"),
+        (lambda: Decoding(64, 4), "Decoding (1), because it is a subclass of TransformerDecoderL"),
         (lambda: build("Bert", "cpu", is_decoder=True), "BertLayer (2), because it is a decoder"),
-        (lambda: tiny("gpt2", n_embd=32, n_layer=2, n_head=2), "GPT2Block (2)"),
+        (lambda: tiny("openai-gpt", n_embd=32, n_layer=2, n_head=2), "Block (2)"),
         (lambda: tiny("t5", d_model=32, d_kv=8, d_ff=48, num_layers=1), "T5Block (2)"),
     ],
 )

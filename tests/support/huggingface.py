@@ -1,37 +1,129 @@
 """Small Hugging Face models with random weights, and their inputs."""
 
+import contextlib
+import dataclasses
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
+
+from tileformer._blocks.call import Layers
+from tileformer._blocks.description import from_text, tensor_names
+from tileformer._blocks.reference import Reference
+from tileformer._dispatch.controls import settings
+from tileformer._dispatch.paths import Choice
 
 from .layers import padding_mask, randomised
 
 transformers = pytest.importorskip("transformers")
 
 FAMILIES = ["Bert", "Roberta", "DistilBert", "ViT"]
+SEQ2SEQ = ["Bart", "MBart", "Marian", "Whisper"]
+VISION = ["ViT", "DeiT", "Dinov2", "CLIPVision", "SiglipVision"]
+MORE_FAMILIES = [
+    *("XLMRoberta", "Camembert", "Electra", "MPNet", "CLIPText", "SiglipText"),
+    *(*VISION[1:], "GPT2", *SEQ2SEQ, "Wav2Vec2"),
+]
 VOCABULARY = 50
+_LENGTH, _TARGET_LENGTH = 17, 13
+# Each value, and the names that configs give it.
+_NAMES = {
+    VOCABULARY: "vocab_size decoder_vocab_size",
+    64: "hidden_size d_model n_embd dim embedding_size",
+    96: "intermediate_size hidden_dim n_inner encoder_ffn_dim decoder_ffn_dim",
+    16: "image_size",
+    _LENGTH: "max_source_positions",
+    4: """num_attention_heads n_head n_heads encoder_attention_heads decoder_attention_heads
+        patch_size num_conv_pos_embeddings num_conv_pos_embedding_groups num_mel_bins""",
+    2: "num_hidden_layers n_layer n_layers encoder_layers decoder_layers",
+    0.1: "initializer_range init_std",
+    0.0: "seq_classif_dropout layerdrop mask_time_prob feat_proj_dropout final_dropout",
+    (8,): "conv_dim",
+    (3,): "conv_kernel conv_stride",
+}
+_SIZES = {name: value for value, names in _NAMES.items() for name in names.split()}
+_RATES = (
+    *("dropout", "attention_dropout", "activation_dropout", "hidden_dropout"),
+    *("hidden_dropout_prob", "attention_probs_dropout_prob"),
+    *("resid_pdrop", "embd_pdrop", "attn_pdrop"),
+)
+_TOKENS = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 3, "decoder_start_token_id": 0}
+_SPECIAL = {
+    **dict.fromkeys(("CLIPText", "SiglipText", "Marian", "GPT2"), _TOKENS),
+    "Whisper": {**_TOKENS, "begin_suppress_tokens": None},
+    "Dinov2": {"layerscale_value": 0.5, "mlp_ratio": 2},
+}
 
 
 def build(family, device, task="Model", dropout=0.0, **options):
-    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-    if family == "DistilBert":
-        sizes |= {"hidden_dim": 96, "dropout": dropout, "attention_dropout": dropout}
-        sizes |= {"seq_classif_dropout": 0.0}
-    else:
-        sizes |= {"intermediate_size": 96, "hidden_dropout_prob": dropout}
-        sizes |= {"attention_probs_dropout_prob": dropout}
-    sizes |= {"image_size": 16, "patch_size": 4} if family == "ViT" else {"vocab_size": VOCABULARY}
-    config = getattr(transformers, f"{family}Config")(**sizes, initializer_range=0.1, **options)
+    config_class = getattr(transformers, f"{family}Config")
+    fields = {field.name for field in dataclasses.fields(config_class)}
+    sizes = _SIZES | dict.fromkeys(_RATES, dropout) | _SPECIAL.get(family, {})
+    config = config_class(**{name: sizes[name] for name in fields & sizes.keys()} | options)
     return randomised(getattr(transformers, family + task)(config)).to(device).train()
 
 
 def inputs_for(family, device, lengths=(17, 5, 11)):
-    mask = (~padding_mask(list(lengths), 17, device)).long()
-    if family == "ViT":
-        pixels = torch.randn(len(lengths), 3, 16, 16, device=device)
-        return {"pixel_values": pixels, "attention_mask": mask}
+    mask, batch = (~padding_mask(list(lengths), _LENGTH, device)).long(), len(lengths)
+    if family in VISION:
+        pixels = {"pixel_values": torch.randn(batch, 3, 16, 16, device=device)}
+        return pixels | ({"attention_mask": mask} if family == "ViT" else {})
+    if family == "Wav2Vec2":
+        sound = torch.randn(batch, 3 * _LENGTH, device=device)
+        return {"input_values": sound, "attention_mask": mask.repeat_interleave(3, 1)}
     tokens = torch.randint(2, VOCABULARY, mask.shape, device=device)
-    return {"input_ids": tokens, "attention_mask": mask}
+    inputs = {"input_ids": tokens, "attention_mask": mask}
+    if family == "Whisper":
+        inputs = {"input_features": torch.randn(batch, 4, 2 * _LENGTH, device=device)}
+    if family in SEQ2SEQ:
+        inputs["decoder_input_ids"] = tokens.flip(1)[:, :_TARGET_LENGTH]
+        inputs["decoder_attention_mask"] = mask.roll(1, 0)[:, :_TARGET_LENGTH]
+    return inputs
+
+
+def fused_layers(model):
+    return [module for module in model.modules() if hasattr(module, "family")]
+
+
+def with_key_biases_joined(tensors):
+    """Softmax ignores the keys' bias, so its gradient is rounding error alone, and has no scale.
+
+    It is judged together with the queries', as it is in `in_proj_bias`.
+    """
+    for key, query in (("key", "query"), ("k_lin", "q_lin"), ("k_proj", "q_proj"), (".k", ".q")):
+        for name in [name for name in tensors if name.endswith(f"{key}.bias")]:
+            partner = name.removesuffix(f"{key}.bias") + f"{query}.bias"
+            tensors[name] = torch.cat([tensors[name], tensors[partner]])
+    return tensors
+
+
+@contextlib.contextmanager
+def fusing(device):
+    """Off the GPU, the reference stands in for the kernels, so the rest of a fused call runs."""
+
+    def choose(x, others=(), *, module, unfused_because=None, **_):
+        choice = Choice("composed", unfused_because) if unfused_because else Choice("fused", "")
+        if settings.observer is not None:
+            settings.observer(module, choice)
+        return choice
+
+    def results(self, x, sequences, returns_keys):
+        for text, tensors in zip(self.descriptions, self.tensors, strict=True):
+            description = from_text(text)
+            named = dict(zip(tensor_names(description), tensors, strict=True))
+            layer = Reference(description, named, self.masks, None, None, sequences, self.memory)
+            x = layer(x)
+        return [x, *layer.keys] if returns_keys else [x]
+
+    with contextlib.ExitStack() as stack:
+        if device != "cuda":
+            layer = "tileformer._conversion.huggingface.layer"
+            stack.enter_context(mock.patch("tileformer._dispatch.fused.choose", choose))
+            stack.enter_context(mock.patch(f"{layer}.choose", choose))
+            stack.enter_context(mock.patch(f"{layer}.can_pack", lambda: False))
+            stack.enter_context(mock.patch.object(Layers, "results", results))
+        yield
 
 
 class RealTokens(nn.Module):

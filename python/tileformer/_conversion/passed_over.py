@@ -45,7 +45,8 @@ def _looks_like_a_layer(module: nn.Module) -> bool:
     """By its parts, for any library's: attention, a norm, and a feed-forward block's matrices."""
     if isinstance(module, (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)):
         return True
-    if isinstance(module, _CONTAINERS) or _ATTENTION.search(type(module).__name__):
+    name = type(module).__name__
+    if isinstance(module, _CONTAINERS) or _ATTENTION.search(name) or "AttentionPool" in name:
         return False
     parts = [*_parts(module)]
     others = [part for part in parts if not _ATTENTION.search(type(part).__name__)]

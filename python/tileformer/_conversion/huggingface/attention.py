@@ -45,7 +45,10 @@ def attend(
     watcher = replaced(ATTENTION if former == "eager" else SDPA) or any_mode()
     hands_over = is_patched or bool(watcher and (former or (sdpa_serves and not wants_weights)))
     only_causal = hands_over or wants_weights or position_bias is not None
-    keeps, structure = _read_mask(attention_mask, query, key, only_causal)
+    sizes = query.size(0), query.size(2), key.size(2)
+    keeps, structure = read_mask(
+        attention_mask, *sizes, takes_windows=not only_causal, takes_padding=not only_causal
+    )
     # Without a mask "eager" sees every key, while "sdpa" goes by this flag. One of them is wrong.
     claims_causality = getattr(module, "is_causal", False) if is_causal is None else is_causal
     if claims_causality and query.size(2) > 1:
@@ -63,7 +66,7 @@ def attend(
         if position_bias is not None:
             arguments["position_bias"] = position_bias
         if former == "eager":
-            keeps = _as_added(attention_mask, query.dtype)
+            keeps = as_added(attention_mask, query.dtype)
         else:
             keeps, arguments["is_causal"] = _without_ones(keeps), structure.right == 0
         return function_named(former or "sdpa", home)(
@@ -116,7 +119,7 @@ def _as_kernels_take(
     return query, key, value
 
 
-def _as_added(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+def as_added(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """As "eager" takes it."""
     if mask is None or mask.dtype is not torch.bool:
         return mask
@@ -130,19 +133,24 @@ def _without_ones(mask: Tensor | None) -> Tensor | None:
     return None if can_read_back(mask) and mask.all() else mask
 
 
-def _read_mask(
-    mask: Tensor | None, query: Tensor, key: Tensor, only_causal: bool
+def read_mask(
+    mask: Tensor | None,
+    batch: int,
+    queries: int,
+    keys: int,
+    *,
+    takes_windows: bool,  # and documents
+    takes_padding: bool = True,
 ) -> tuple[Tensor | None, Structure]:
     """The mask for the kernels, and the structure that they are to apply themselves."""
     if not isinstance(mask, LazyMask):
         return mask, EVERYTHING
-    structure = mask._structure
-    fits = mask.size(2) == query.size(2) and mask.size(3) == key.size(2)
+    structure, shape = mask._structure, mask.shape
+    fits = shape[2] == queries and shape[3] == keys
     if structure.documents is not None:
-        fits = fits and mask.size(0) == query.size(0)
-    if only_causal:
-        fits = fits and structure.padding is None and _is_plain(structure)
-    if fits and is_unchanged(mask):
+        fits = fits and shape[0] == batch
+    fits = fits and (takes_windows or _is_plain(structure))
+    if fits and (takes_padding or structure.padding is None) and is_unchanged(mask):
         return structure.padding, structure
     return as_dense(mask), EVERYTHING
 

@@ -1,19 +1,28 @@
 """`convert` and `revert`, for the modules of `transformers`."""
 
+from typing import Any
+
 from torch import nn
 
 from ..._dispatch.children import watched_everywhere
-from ..._dispatch.reading import read
+from ..._dispatch.reading import at_path, read
 from ..._modules.replacement import change_class
 from .attention import NAME
-from .families import REPLACEMENTS
+from .families import replacements
 from .former import FORMER
 from .generation import switch
 from .heads import what_it_reads
 from .layer import PLAIN_ATTENTION, Layer
+from .reader import describe
 
-_ORIGINALS = {ours: theirs for theirs, ours in REPLACEMENTS.items()}
 _OUR_NAMES = NAME, switch.NAME  # the latter is in what 0.1.0 pickled after a HuggingFaceCache
+
+
+def __getattr__(name: str) -> Any:
+    """`REPLACEMENTS` grows as transformers' models are imported."""
+    if name != "REPLACEMENTS":
+        raise AttributeError(name)
+    return replacements()
 
 
 def convert(model: nn.Module) -> list[nn.Module]:
@@ -21,15 +30,16 @@ def convert(model: nn.Module) -> list[nn.Module]:
 
     The layers' configs get tileformer's attention, for its masks above all.
     """
+    classes = replacements()
     hidden = [
         module
         for module in model.modules()
-        if type(module) in REPLACEMENTS
+        if type(module) in classes
         and not getattr(getattr(module, "config", module), "is_decoder", False)
-        and not change_class(module, REPLACEMENTS[type(module)])
+        and not change_class(module, classes[type(module)])
     ]
     switched = []
-    for attention in map(_attention, _layers(model)):
+    for attention in (found for layer in _layers(model) for found in _attentions(layer)):
         config = getattr(attention, "config", None)
         # transformers will not save a config that has `output_attentions` and is not "eager".
         if config is None or config.output_attentions:
@@ -47,7 +57,7 @@ def turn_on(model: nn.Module, option: str) -> dict[nn.Module, str | None]:
     obstacles: dict[nn.Module, str | None] = {}
     for layer in _layers(model):
         setattr(layer, option, True)
-        reading = watched_everywhere() or read(layer, layer.family.describe)[0]
+        reading = watched_everywhere() or read(layer, describe)[0]
         obstacles[layer] = reading if isinstance(reading, str) else layer._why_called({})
     if option == "skip_padding":
         for head in model.modules():
@@ -58,37 +68,39 @@ def turn_on(model: nn.Module, option: str) -> dict[nn.Module, str | None]:
 def _respect(head: nn.Module) -> dict[nn.Module, str | None]:
     """Keeps what this module reads of its layers' outputs as stock has it."""
     reads = what_it_reads(head)
-    layers = [] if reads == "real tokens" else _layers(head)
-    for layer in layers:
-        if reads == "padding":
+    obstacles: dict[nn.Module, str | None] = {}
+    for layer in [] if reads == "real tokens" else _layers(head):
+        if reads == "padding" or layer.family.is_decoder:
             layer.skip_padding = False
+            obstacles[layer] = f"{type(head).__name__} may read padded positions"
         else:
             layer._keeps_first_position = True
-    reason = f"{type(head).__name__} may read padded positions"
-    return dict.fromkeys(layers, reason) if reads == "padding" else {}
+    return obstacles
 
 
 def _layers(model: nn.Module) -> list[Layer]:
     return [module for module in model.modules() if isinstance(module, Layer)]
 
 
-def _attention(layer: Layer) -> nn.Module:
-    return layer.get_submodule(layer.family.attention)
+def _attentions(layer: Layer) -> list[nn.Module]:
+    found = (at_path(layer, path) for path in layer.family.attentions)
+    return [attention for attention in found if attention is not None]
 
 
 def revert(model: nn.Module) -> None:
     switch.end()  # which an interrupt may have left under way
-    for module in model.modules():
-        if isinstance(module, Layer):
-            attention = _attention(module)
+    for layer in _layers(model):
+        layer.__dict__.pop("_keeps_first_position", None)
+        for attention in _attentions(layer):
             config = getattr(attention, "config", None)
             # In 0.1.0's pickles, the first layer has it.
-            former = attention.__dict__.pop(FORMER, module.__dict__.pop(FORMER, None))
-            module.__dict__.pop("_keeps_first_position", None)
+            former = attention.__dict__.pop(FORMER, layer.__dict__.pop(FORMER, None))
             if config is not None and former is not None:
                 config._attn_implementation = former
-        if type(module) in _ORIGINALS:
-            change_class(module, _ORIGINALS[type(module)])
+    originals = {ours: theirs for theirs, ours in replacements().items()}
+    for module in model.modules():
+        if type(module) in originals:
+            change_class(module, originals[type(module)])
     for module in model.modules():
         config = getattr(module, "config", None)
         if config is not None and getattr(config, "_attn_implementation", None) in _OUR_NAMES:

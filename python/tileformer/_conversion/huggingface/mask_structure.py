@@ -50,8 +50,15 @@ CAUSAL = Structure(UNBOUNDED, 0)
 EVERYTHING = Structure(UNBOUNDED, UNBOUNDED)
 
 
-def find_structure(arguments: dict[str, Any]) -> Structure | None:
-    """From the arguments of a mask for a sequence's attention to itself. It waits for the GPU."""
+def find_structure(arguments: dict[str, Any], *, can_wait: bool = True) -> Structure | None:
+    """From the arguments of a mask for a sequence's attention to itself.
+
+    Unless it can wait for the GPU, it knows only transformers' own function for causality.
+    """
+    function = arguments.get("mask_function", masking_utils.causal_mask_function)
+    is_causal = function is masking_utils.causal_mask_function
+    if not (is_causal or can_wait):
+        return None
     batch, length = arguments["batch_size"], arguments["q_length"]
     offset, key_offset = arguments.get("q_offset", 0), arguments.get("kv_offset", 0)
     is_square = (
@@ -62,11 +69,11 @@ def find_structure(arguments: dict[str, Any]) -> Structure | None:
     padding = masking_utils.prepare_padding_mask(arguments.get("attention_mask"), length, offset)
     if padding is not None and (padding.dim() != 2 or padding.dtype is not torch.bool):
         return None
-    function = arguments.get("mask_function", masking_utils.causal_mask_function)
-    structure = CAUSAL if function is masking_utils.causal_mask_function else _evaluate(arguments)
+    structure = CAUSAL if is_causal else _evaluate(arguments)
     if structure is None or padding is None:
         return structure
-    return _with_padding(structure, padding[:, offset : offset + length].expand(batch, -1))
+    real = padding[:, offset : offset + length].expand(batch, -1)
+    return _with_padding(structure, real, can_wait)
 
 
 def _evaluate(arguments: dict[str, Any]) -> Structure | None:
@@ -118,13 +125,13 @@ def _spans_of_rows(slab: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return first, last, (between == slab).all()
 
 
-def _with_padding(structure: Structure, real: Tensor) -> Structure | None:
+def _with_padding(structure: Structure, real: Tensor, can_wait: bool) -> Structure | None:
     length = real.size(1)
     left, right = (length if reach == UNBOUNDED else reach for reach in structure[:2])
     before = F.pad(real.cumsum(1), (1, 0))  # how many real keys come before each place
     query = torch.arange(length, device=real.device)
     sees = before[:, (query + right + 1).clamp(max=length)] > before[:, (query - left).clamp(min=0)]
-    hides_none, all_see = torch.stack([real.all(), sees.all()]).tolist()
+    hides_none, all_see = torch.stack([real.all(), sees.all()]).tolist() if can_wait else (0, 0)
     if hides_none:
         return structure
     if structure.documents is not None:

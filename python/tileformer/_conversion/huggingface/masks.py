@@ -68,8 +68,9 @@ def create_mask(**arguments: Any) -> Tensor | None:
         padding = masking_utils.prepare_padding_mask(padding, keys, first)
         return padding[:, None, None, first : first + keys].expand(shape)
     device = torch.device(arguments.get("device", "cpu"))
-    if not is_bidirectional and _is_at_hand(padding, device):
-        structure = find_structure(arguments)
+    is_at_hand = not is_bidirectional and _is_at_hand(padding, device)
+    if is_at_hand or torch.compiler.is_dynamo_compiling():
+        structure = find_structure(arguments, can_wait=is_at_hand)
         # Off the GPU, documents would be padded to the longest.
         if structure is not None and (structure.documents is None or device.type == "cuda"):
             return lazy_mask(structure, shape, device)

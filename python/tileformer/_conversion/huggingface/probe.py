@@ -1,62 +1,87 @@
 """Checking that the installed transformers computes what a family's table says it does."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
-from ..._blocks.reference import Reference
+from ..._blocks.description import Description
 from ..._dispatch.reading import at_path
-from ..._ops.masks import Masks
-from .reader import Family
+from ..._ops.masks import Masks, Memory
+from .. import probe
+from ..probe import BATCH, HEADS, HIDDEN, LENGTH, WIDTH, Call, Draw
+from .family import Attends, Family
+from .reader import describe_blocks, without_memory
 
-_BATCH, _LENGTH, _WIDTH, _HEADS, _HIDDEN = 2, 5, 8, 2, 12
-_TOLERANCE = 1e-5  # "eager" takes its softmax in float32
+_RATES = ("dropout", "activation_dropout", "attention_dropout", "dropout_prob")
+_MEMORY_LENGTH = LENGTH + 2
+_SCALE = 0.3  # which no head size gives
 
 
 @functools.cache
 def disagreement(family: Family, activation: Any, attention: str) -> str | None:
     """`activation` is a function or a module's class, and `attention` an implementation's name."""
-    # A new thread has none of the caller's modes, transforms, autocast or tracing.
-    with ThreadPoolExecutor(1) as thread:
-        probe = thread.submit(_agrees, family, activation, attention)
-    name = family.layer.__name__
-    if (error := probe.exception()) is not None:
-        return f"a probe of this transformers' {name} raised {error!r}"
-    return None if probe.result() else f"this transformers' {name} differs from ours on a probe"
+
+    def check(rows: Any, has_memory: bool) -> str | None:
+        def reader(layer: nn.Module) -> Description | str:
+            return describe_blocks(layer, family, rows)
+
+        name = f"this transformers' {family.layer.__name__}"
+        build = functools.partial(_tiny_layer, family, activation, attention)
+        calls = functools.partial(_calls, family, attention, has_memory)
+        return probe.disagreement(name, build, reader, calls, _RATES)
+
+    reason = check(family.blocks, family.has_memory)
+    return reason or (check(without_memory(family), False) if family.has_memory else None)
 
 
-@torch.no_grad()
-def _agrees(family: Family, activation: Any, attention: str) -> bool:
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(*sizes: int) -> Tensor:
-        return torch.randn(sizes, generator=generator, dtype=torch.float64, device="cpu")
-
-    config = family.tiny_config(_WIDTH, _HEADS, _HIDDEN)
+def _tiny_layer(family: Family, activation: Any, attention: str) -> nn.Module:
+    config = family.tiny_config(WIDTH, HEADS, HIDDEN)
     config._attn_implementation = attention
-    with torch.device("meta"):  # where initialising draws nothing
-        layer: Any = family.layer(config)
-    weights = {name: draw(*tensor.shape) for name, tensor in layer.named_parameters()}
-    layer.load_state_dict(weights, assign=True)
-    owner, _, name = family.activation.rpartition(".")
-    delattr(at_path(layer, owner), name)
-    setattr(
-        at_path(layer, owner), name, activation() if isinstance(activation, type) else activation
-    )
+    layer: Any = family.layer(config, **({"layer_idx": 0} if family.is_decoder else {}))
+    path, _, name = family.activation.rpartition(".")
+    holder = layer.get_submodule(path)
+    delattr(holder, name)
+    setattr(holder, name, activation() if isinstance(activation, type) else activation)
+    for row in family.blocks:
+        if isinstance(row, Attends) and row.scale is not None:
+            setattr(at_path(layer, row.module), row.scale, _SCALE)
+    return layer
 
-    x, mask = draw(_BATCH, _LENGTH, _WIDTH), draw(_BATCH, 1, _LENGTH, _LENGTH)
-    dropouts = [module for module in layer.modules() if isinstance(module, nn.Dropout)]
-    # A rate of 1 shows where a dropout acts, and draws nothing either.
-    for dropping in (None, *dropouts):
-        for dropout in dropouts:
-            dropout.p = float(dropout is dropping)
-        description = family.describe(layer)
-        if isinstance(description, str):
-            raise TypeError(description)
-        expected = Reference(description, weights, Masks(None, mask))(x)
-        if not torch.allclose(layer(x, mask), expected, _TOLERANCE, _TOLERANCE):
-            return False
-    return True
+
+def _calls(
+    family: Family, attention: str, has_memory: bool, layer: nn.Module, draw: Draw
+) -> Iterator[Call]:
+    arguments, memory, bias = {}, None, None
+    if has_memory:
+        source, mask = draw(BATCH, _MEMORY_LENGTH, WIDTH), draw(BATCH, 1, LENGTH, _MEMORY_LENGTH)
+        arguments = {"encoder_hidden_states": source, "encoder_attention_mask": mask}
+        memory = Memory(source, Masks(None, mask))
+    if "position_bias" in family.positional:
+        bias = arguments["position_bias"] = draw(BATCH, HEADS, LENGTH, LENGTH)
+
+    def run(x: Tensor, **others: Any) -> list[Tensor]:
+        output = layer(x, **arguments, **others)
+        return [output[0] if family.returns_tuple else output]
+
+    def run_with_cache(x: Tensor, **others: Any) -> list[Tensor]:
+        parts = [DynamicCache() for _ in range(1 + has_memory)]
+        others[str(family.cache)] = EncoderDecoderCache(*parts) if has_memory else parts[0]
+        outputs = run(x, **others)
+        held = [torch.cat([part.layers[0].keys, part.layers[0].values], 1) for part in parts]
+        return outputs + [heads.transpose(1, 2).flatten(2) for heads in held]
+
+    if "attention_mask" not in family.positional:
+        yield Call(run)
+        return
+    mask = draw(BATCH, 1, LENGTH, LENGTH)
+    masks = Masks(None, mask if bias is None else mask + bias)
+    yield Call(functools.partial(run, attention_mask=mask), masks, memory)
+    if family.cache is not None:
+        yield Call(functools.partial(run_with_cache, attention_mask=mask), masks, memory)
+    is_causal = getattr(at_path(layer, family.attentions[0]), "is_causal", False)
+    masks = Masks(None, bias, is_causal and attention == "sdpa")
+    yield Call(functools.partial(run, attention_mask=None), masks, memory)

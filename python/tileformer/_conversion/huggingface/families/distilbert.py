@@ -3,9 +3,9 @@
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.distilbert import modeling_distilbert as distilbert
 
-from ...._dispatch.patches import forwards
-from ..layer import Encoder, Layer
-from ..reader import Family
+from ..encoder import Encoder
+from ..family import Attends, Family, Feeds, Join, paths
+from ..layer import Layer
 
 
 class TransformerBlock(Layer, distilbert.TransformerBlock):
@@ -14,23 +14,21 @@ class TransformerBlock(Layer, distilbert.TransformerBlock):
         lambda width, heads, hidden: distilbert.DistilBertConfig(
             dim=width, n_heads=heads, hidden_dim=hidden
         ),
-        containers={"attention": distilbert.DistilBertSelfAttention, "ffn": distilbert.FFN},
-        attention="attention",
-        linears=(
-            "attention.q_lin",
-            "attention.k_lin",
-            "attention.v_lin",
-            "attention.out_lin",
-            "ffn.lin1",
-            "ffn.lin2",
-        ),
-        activation="ffn.activation",
-        norms=("sa_layer_norm", "output_layer_norm"),
-        dropouts=("attention.dropout", None, "ffn.dropout"),
+        {"attention": distilbert.DistilBertSelfAttention, "ffn": distilbert.FFN},
+        [
+            Attends(
+                "attention",
+                paths("attention", "q_lin", "k_lin", "v_lin"),
+                "attention.out_lin",
+                "attention.dropout.p",
+                Join("sa_layer_norm"),
+            ),
+            Feeds(
+                "ffn.lin1", "ffn.activation", "ffn.lin2", Join("output_layer_norm", "ffn.dropout")
+            ),
+        ],
     )
 
 
-class Transformer(Encoder, distilbert.Transformer):
-    _layers = forwards(TransformerBlock)
-    _stock = forwards(distilbert.Transformer)
-    _output = BaseModelOutput
+class Transformer(Encoder, distilbert.Transformer, layer=TransformerBlock, output=BaseModelOutput):
+    pass

@@ -1,10 +1,11 @@
 """RoBERTa."""
 
+from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions as Output
 from transformers.models.roberta import modeling_roberta as roberta
 
-from ...._dispatch.patches import forwards
-from ..layer import ChunkedLayer, Encoder
-from .bert import like_bert
+from ..encoder import Encoder
+from ..layer import ChunkedLayer
+from .shared import like_bert
 
 
 class RobertaLayer(ChunkedLayer, roberta.RobertaLayer):
@@ -19,6 +20,5 @@ class RobertaLayer(ChunkedLayer, roberta.RobertaLayer):
     )
 
 
-class RobertaEncoder(Encoder, roberta.RobertaEncoder):
-    _layers = forwards(RobertaLayer)
-    _stock = forwards(roberta.RobertaEncoder)
+class RobertaEncoder(Encoder, roberta.RobertaEncoder, layer=RobertaLayer, output=Output):
+    pass
