@@ -1,4 +1,4 @@
-"""A drop-in `nn.TransformerEncoderLayer` on its own CUDA kernels."""
+"""Drop-in transformer layers for PyTorch, on their own CUDA kernels."""
 # ruff: noqa: E402
 
 from ._runtime import extension as _extension
@@ -15,9 +15,12 @@ from ._diagnostics.compare import compare
 from ._diagnostics.explain import explain
 from ._dispatch.controls import strict, use_attention
 from ._modules.attention import MultiheadAttention
+from ._modules.decoder import TransformerDecoder
+from ._modules.decoder_layer import TransformerDecoderLayer
 from ._modules.encoder import TransformerEncoder
 from ._modules.layer import TransformerEncoderLayer
 from ._modules.norm import LayerNorm
+from ._modules.transformer import Transformer
 from ._runtime.after_import import after_import as _once_imported
 from ._runtime.former_names import keep_former_names as _keep_former_names
 
@@ -25,6 +28,9 @@ __all__ = [
     "KVCache",
     "LayerNorm",
     "MultiheadAttention",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "compare",
@@ -37,8 +43,9 @@ __all__ = [
 ]
 
 # Pickles name a class by its module, and must not depend on how the package is split into files.
-for _class in (KVCache, LayerNorm, MultiheadAttention, TransformerEncoder, TransformerEncoderLayer):
-    _class.__module__ = __name__
+for _name in __all__:
+    if isinstance(_class := globals()[_name], type):
+        _class.__module__ = __name__
 _keep_former_names(
     {
         "_cache": "_decoding.cache",

@@ -11,7 +11,16 @@ from torch.utils.checkpoint import checkpoint
 
 import tileformer
 from support.accuracy import assert_identical, run_function
-from support.layers import PRECISIONS, each_route, our_layer, padding_mask, run_module
+from support.layers import (
+    PRECISIONS,
+    causal_mask,
+    converted,
+    each_route,
+    our_layer,
+    padding_mask,
+    run_module,
+    stock_decoder_layer,
+)
 from support.profiling import kernels_of
 from tileformer import functional as TF
 
@@ -170,6 +179,47 @@ def test_skip_padding_packs_unless_the_graph_must_be_whole(fullgraph):
     compiled, padding = Compiled(stack, fullgraph=fullgraph), padding_mask([9, 2, 5], 9, "cuda")
     assert_as_eager(stack, compiled, x, src_key_padding_mask=padding, exact=not fullgraph)
     assert compiled.operators() == ["layer"] * 2 * fullgraph
+
+
+def test_a_transformer_with_masks_is_one_graph_for_every_shape(device):
+    model = tileformer.Transformer(64, 4, 1, 1, 96, 0.0, "gelu", batch_first=True, device=device)
+    # A graph is slow to build, and the GPU's shows the same.
+    sizes = ((3, 9, 6), (5, 20, 70)) if device == "cuda" else ((3, 9, 6),)
+    compiled = Compiled(model, "aot_eager" if device == "cuda" else "eager", dynamic=len(sizes) > 1)
+    for batch, keys, queries in sizes:
+        inputs = (torch.randn(batch, length, 64, device=device) for length in (keys, queries))
+        padding = padding_mask([keys - i for i in range(batch)], keys, device)
+        masks = {"src_key_padding_mask": padding, "memory_key_padding_mask": padding}
+        masks["tgt_mask"] = causal_mask(queries, queries, device)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert_as_eager(model, compiled, *inputs, exact=False, **masks)
+    assert compiled.operators().count("layer") == 2 * (device == "cuda")
+
+
+@gpu
+@pytest.mark.parametrize(("precision", "norm_first"), [("bf16", True), ("amp-bf16", False)])
+def test_a_decoder_layer_matches_bit_for_bit(precision, norm_first, deterministic):
+    dtype, autocast = PRECISIONS[precision]
+    layer = converted(stock_decoder_layer("cuda", dtype, norm_first=norm_first, batch_first=False))
+    x, memory = (torch.randn(length, 3, 64, device="cuda", dtype=dtype) for length in (37, 20))
+    compiled = Compiled(layer)
+    assert_as_eager(layer, compiled, x, memory, autocast=autocast, tgt_is_causal=True)
+    assert_as_eager(layer, compiled, x, x, autocast=autocast, memory_is_causal=True)
+    assert compiled.operators() == ["layer"]
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_decoder_packs_unless_the_graph_must_be_whole(device, fullgraph):
+    stack = tileformer.TransformerDecoder(stock_decoder_layer(device), 1, skip_padding=True)
+    x, memory = (torch.randn(3, length, 64, device=device) for length in (9, 20))
+    masks = {
+        "tgt_key_padding_mask": padding_mask([9, 2, 5], 9, device),
+        "memory_key_padding_mask": padding_mask([4, 20, 11], 20, device),
+    }
+    memory[masks["memory_key_padding_mask"]] = torch.nan
+    compiled = Compiled(stack, "aot_eager" if device == "cuda" else "eager", fullgraph)
+    assert_as_eager(stack, compiled, x, memory, exact=False, **masks)
+    assert compiled.operators() == ["layer"] * (fullgraph and device == "cuda")
 
 
 def test_strict_and_explain_see_through_it():

@@ -12,7 +12,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tileformer
 from support.accuracy import assert_identical, stock_training_path
-from support.layers import converted, our_layer, padding_mask, run_module, stock_layer
+from support.layers import (
+    converted,
+    our_layer,
+    padding_mask,
+    run_module,
+    stock_decoder_layer,
+    stock_layer,
+)
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
@@ -179,6 +186,56 @@ def test_scripted_attention():
     attention = tileformer.MultiheadAttention(16, 2, kdim=8, vdim=4, add_bias_kv=True)
     inputs = torch.randn(5, 3, 16), torch.randn(7, 3, 8), torch.randn(7, 3, 4)
     torch.testing.assert_close(torch.jit.script(attention)(*inputs), attention(*inputs))
+
+
+class Translator(nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.whole = nn.Transformer(64, 4, 1, 1, 32, 0.0, "gelu", batch_first=True, device=device)
+
+    def forward(self, x, mask, padding):
+        return self.whole(x, x.flip(2), None, mask, mask, padding, padding, padding)
+
+
+@pytest.mark.filterwarnings("ignore:tileformer.convert leaves zeros")
+@pytest.mark.parametrize(
+    "tool",
+    ["export", "fx", *(pytest.param(t, marks=needs_torchscript) for t in ("script", "trace"))],
+)
+def test_a_transformer_that_skips_padding(device, lenient, tool):
+    stock, example = Translator(device), batch_of(3, 9, device)
+    ours = tileformer.convert(copy.deepcopy(stock), skip_padding=True)
+    if tool == "export":
+        shapes = changing_shapes() if device == "cuda" else None
+        program = torch.export.export(ours, example, dynamic_shapes=shapes)
+        assert has_our_operators(program) == (device == "cuda")
+        run = program.module()
+    elif tool == "fx":
+        run = torch.fx.symbolic_trace(ours)
+        assert [node.target for node in run.graph.nodes if node.op == "call_module"] == ["whole"]
+    else:
+        made = torch.jit.script(ours) if tool == "script" else torch.jit.trace(ours, example)
+        run = saved_and_loaded(made)
+    x, mask, padding = batch_of(5, 20, device) if device == "cuda" else batch_of(3, 9, device)
+    expected = stock(x, mask, padding)
+    expected[padding] = stock.whole.decoder.norm.bias
+    torch.testing.assert_close(run(x, mask, padding), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_symbolic_trace_takes_a_decoders_parts_for_leaves():
+    class Decoding(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = stock_decoder_layer("cpu")
+            self.stack = nn.TransformerDecoder(self.layer, 1)
+
+        def forward(self, x, mask, padding):
+            return self.stack(self.layer(x, x, tgt_mask=mask), x, memory_key_padding_mask=padding)
+
+    stock = Decoding()
+    traced = torch.fx.symbolic_trace(converted(stock))
+    assert [n.target for n in traced.graph.nodes if n.op == "call_module"] == ["layer", "stack"]
+    assert_as_stock(traced, stock, *batch_of(3, 9, "cpu"))
 
 
 class Parent(nn.Module):

@@ -145,8 +145,9 @@ def test_the_default_device_and_our_own_functions_intercept_nothing():
 
 
 def test_this_pytorchs_own_functions_are_recognised():
-    watched = interception.INSIDE_A_LAYER + interception.LAYER_FORWARD
-    assert [path for path, *_, own in watched + interception.STACK_FORWARD if own is None] == []
+    forwards = [value for name, value in vars(interception).items() if name.endswith("_FORWARD")]
+    watched = sum(forwards, interception.INSIDE_A_LAYER)
+    assert len(forwards) == 6 and [path for path, *_, own in watched if own is None] == []
 
 
 def test_a_patch_from_before_the_import_counts_while_it_lasts():

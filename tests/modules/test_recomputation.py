@@ -84,7 +84,7 @@ def test_selective_checkpointing(name, policy):
 
     # Under a mode, skip_padding computes the padding, and so has the masks of a layer without it.
     plain = ours
-    if name == "skip_padding":
+    if name in ("skip_padding", "packed decoder"):
         plain = tileformer.convert(tileformer.revert(copy.deepcopy(ours)))
     assert_close(step(ours, checkpointed, x), step(plain, plain, x))
     assert "tileformer" in seen

@@ -45,6 +45,16 @@ def stock_layer(device, dtype=torch.float32, width=64, heads=4, hidden=104, **op
     return randomised(layer).to(dtype)
 
 
+def stock_decoder_layer(device, dtype=torch.float32, width=64, heads=4, hidden=104, **options):
+    options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, **options}
+    layer = nn.TransformerDecoderLayer(width, heads, hidden, device=device, **options)
+    return randomised(layer).to(dtype)
+
+
+def causal_mask(queries, keys, device):
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).triu(1)
+
+
 def converted(module):
     return tileformer.convert(copy.deepcopy(module))
 

@@ -9,7 +9,7 @@ from torch import nn
 import tileformer
 from tileformer import functional as TF
 
-from .layers import padding_mask, randomised, stock_layer
+from .layers import padding_mask, randomised, stock_decoder_layer, stock_layer
 
 SHAPE = (3, 10, 32)  # of the input
 
@@ -39,6 +39,12 @@ def learned_mask(layer, x):
     return layer(x.transpose(0, 1), bias).transpose(0, 1)
 
 
+def decoded(layer, x):
+    padding = padding_for(x)
+    output = layer(x, x[:, 3:].flip(2), None, None, padding, padding[:, :7])
+    return output.masked_fill(padding[..., None], 0.0)
+
+
 def with_weights(attention, x):
     output, weights = attention(x, x[:, :7], x[:, 3:], padding_for(x)[:, :7])
     return output + weights.square().sum(-1, keepdim=True)
@@ -65,6 +71,10 @@ def _layer(device, **options):
     return stock_layer(device, width=32, hidden=48, **options)
 
 
+def _decoder(device, p):
+    return Call(stock_decoder_layer(device, width=32, hidden=48, dropout=p), decoded)
+
+
 def _hooked(layer):
     layer.linear1.register_forward_hook(lambda *_: None)
     return layer
@@ -78,6 +88,8 @@ _STOCK = {
     "learned mask": lambda device, p: Call(
         _layer(device, dropout=p, batch_first=False), learned_mask
     ),
+    "decoder": _decoder,
+    "packed decoder": _decoder,
     "composed": lambda device, p: _hooked(_layer(device, dropout=p)),
     "norm": lambda device, p: randomised(nn.LayerNorm(32, device=device)),
     "weights": lambda device, p: Call(
@@ -93,7 +105,8 @@ def twins(name, device, dropout=0.0):
     stock = _STOCK[name](device, dropout)
     if name == "functional":
         return stock, Call(copy.deepcopy(stock.module), single_kernels)
-    options = {name: True} if name in ("save_memory", "skip_padding") else {}
+    options = {"skip_padding": name in ("skip_padding", "packed decoder")}
+    options["save_memory"] = name == "save_memory"
     return stock, tileformer.convert(copy.deepcopy(stock), **options)
 
 

@@ -65,7 +65,8 @@ def table(lines: Sequence[Sequence[str]]) -> str:
 
 def _is_a_stack(module: nn.Module) -> bool:
     """Which makes no choice of its own."""
-    return any(isinstance(child, nn.ModuleList) for child in module.children())
+    has_layers = any(isinstance(child, nn.ModuleList) for child in module.children())
+    return has_layers or isinstance(module, nn.Transformer)
 
 
 def _rows(model: nn.Module, choices: dict[int, Choice]) -> Iterator[Row]:

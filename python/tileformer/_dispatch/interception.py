@@ -23,6 +23,8 @@ _OWNERS: dict[str, Any] = {
     "F": F,
     "nn.LayerNorm": nn.LayerNorm,
     "nn.MultiheadAttention": nn.MultiheadAttention,
+    "nn.TransformerDecoder": nn.TransformerDecoder,
+    "nn.TransformerDecoderLayer": nn.TransformerDecoderLayer,
     "nn.TransformerEncoder": nn.TransformerEncoder,
     "nn.TransformerEncoderLayer": nn.TransformerEncoderLayer,
 }
@@ -67,8 +69,10 @@ def _watch(*paths: str) -> Watched:
 
 NORM_FORWARD = _watch("nn.LayerNorm.forward")
 ATTENTION_FORWARD = _watch("nn.MultiheadAttention.forward")
-LAYER_FORWARD = _watch("nn.TransformerEncoderLayer.forward")
-STACK_FORWARD = _watch("nn.TransformerEncoder.forward")
+ENCODER_LAYER_FORWARD = _watch("nn.TransformerEncoderLayer.forward")
+ENCODER_FORWARD = _watch("nn.TransformerEncoder.forward")
+DECODER_LAYER_FORWARD = _watch("nn.TransformerDecoderLayer.forward")
+DECODER_FORWARD = _watch("nn.TransformerDecoder.forward")
 SDPA = _watch("F.scaled_dot_product_attention")
 NORM = _watch("F.layer_norm", "torch.layer_norm")
 ATTENTION = SDPA + _watch(

@@ -15,6 +15,7 @@ class MaskNames(NamedTuple):
 
     padding: str
     general: str
+    pair: str = ""  # in the warning about two dtypes, if stock's has other names: users filter it
 
 
 class ScoreShape(NamedTuple):
@@ -42,11 +43,8 @@ def check_dtypes(
     if padding is None or general is None:
         return
     if (padding.dtype is torch.bool) != (general.dtype is torch.bool):
-        warn(
-            f"Support for mismatched {names.padding} and {names.general} is deprecated. "
-            "Use same type for both instead.",
-            3,
-        )
+        pair = names.pair or f"{names.padding} and {names.general}"
+        warn(f"Support for mismatched {pair} is deprecated. Use same type for both instead.", 3)
 
 
 def arrange(

@@ -2,10 +2,9 @@
 
 from torch import nn
 
-from .encoder import TransformerEncoder
-from .replacement import IN_A_LAYER
+from .transformer import IN_A_TRANSFORMER, Transformer
 
 REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
-    **IN_A_LAYER,
-    nn.TransformerEncoder: TransformerEncoder,
+    **IN_A_TRANSFORMER,
+    nn.Transformer: Transformer,
 }

@@ -4,30 +4,28 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from .._blocks.call import Layers
 from .._decoding.cache import KVCache
-from .._dispatch.children import difference
-from .._dispatch.interception import STACK_FORWARD
+from .._dispatch.interception import ENCODER_FORWARD
 from .._dispatch.masks import MaskNames, check_dtypes
 from .._dispatch.padding import can_pack, plan_packing, run_packed, run_zeroed
 from .._dispatch.patches import forwards
 from .._dispatch.paths import is_left_to_stock
 from .._dispatch.reading import at_path
-from .._ops.masks import additive, causal_mask, hidden_positions
+from .._ops.masks import additive, hidden_positions
 from .._runtime.internals import member
-from .._runtime.tensors import autocast_dtype, can_read_back
+from .._runtime.tensors import autocast_dtype
 from .._runtime.tracing import (
     can_leave_graph,
     is_exporting,
     outside_graph,
     record_call,
     scripted_as,
-    through_operators,
 )
 from .cached_forward import run_stack
-from .layer import TransformerEncoderLayer, fuse_layers
-from .reader import shows_attention_arguments
-from .replacement import turn_on_in_layers
+from .layer import SOURCE, TransformerEncoderLayer
+from .replacement import IN_A_LAYER, turn_on_in_parts
+from .running import Side
+from .stacks import all_layers_skip, any_layer_packs, fuse_stack, looks_causal
 
 _NAMES = MaskNames("src_key_padding_mask", "mask")
 _PLAIN_LAYERS = forwards(TransformerEncoderLayer)
@@ -54,8 +52,8 @@ class TransformerEncoder(nn.TransformerEncoder):
         save_memory: bool = False,
     ) -> None:
         super().__init__(encoder_layer, num_layers, norm, enable_nested_tensor, mask_check)
-        if skip_padding or save_memory:
-            turn_on_in_layers(self.layers, skip_padding=skip_padding, save_memory=save_memory)
+        options = {"skip_padding": skip_padding, "save_memory": save_memory}
+        turn_on_in_parts(self.layers, IN_A_LAYER, options)
 
     def _scripted(
         self,
@@ -99,80 +97,45 @@ class TransformerEncoder(nn.TransformerEncoder):
             return run_stack(self, src, padding, is_causal, cache)
         if isinstance(src, Proxy):
             return record_call(self, TransformerEncoder, src, mask, padding, is_causal)
-        if is_left_to_stock(self, TransformerEncoder, STACK_FORWARD, src):
+        if is_left_to_stock(self, TransformerEncoder, ENCODER_FORWARD, src):
             return nn.TransformerEncoder.forward(self, src, mask, padding, is_causal)
-        if padding is not None and can_leave_graph() and self._skips_padding(src):
+        if padding is not None and can_leave_graph() and any_layer_packs(self, src):
             return outside_graph(TransformerEncoder.forward, self, src, mask, padding, is_causal)
         check_dtypes(src, padding, mask, _NAMES)
-        is_causal = self._looks_causal(mask) if is_causal is None else bool(is_causal)
-        if padding is None:
-            output = self._run_layers(src, None, mask, is_causal)
-        else:
-            output = self._run_padded(src, padding, mask, is_causal)
+        if is_causal is None:
+            is_causal = looks_causal(self, _PLAIN_LAYERS, mask)
+        own = Side(*SOURCE, src, padding, mask, bool(is_causal))
+        output = self._run_layers(own) if padding is None else self._run_padded(own, padding)
         norm = member(self, "norm")
         return output if norm is None else norm(output)
 
-    def _skips_padding(self, src: Tensor) -> bool:
-        return src.is_cuda and any(getattr(layer, "skip_padding", False) for layer in self.layers)
-
-    def _looks_causal(self, mask: Tensor | None) -> bool:
-        """The hint that stock finds by a host sync, where any code but tileformer's would get it.
-
-        The kernels skip the hidden tiles of any mask, so they do not need to be told.
-        """
-        if mask is None or mask.dim() != 2 or not can_read_back(mask):
-            return False
-        if not any(
-            difference(layer, _PLAIN_LAYERS) or shows_attention_arguments(layer)
-            for layer in self.layers
-        ):
-            return False
-        bias = additive(mask, torch.float32)
-        assert bias is not None
-        return torch.equal(bias, causal_mask(len(mask), len(mask), bias))
-
-    def _run_layers(
-        self, src: Tensor, padding: Tensor | None, mask: Tensor | None, is_causal: bool
-    ) -> Tensor:
-        if padding is None or not self._skips_padding(src):
-            fused = self._fuse(src, padding, mask, is_causal)
+    def _run_layers(self, own: Side) -> Tensor:
+        src = own.tokens
+        if own.padding is None or not any_layer_packs(self, src):
+            fused = fuse_stack(self, _PLAIN_LAYERS, own)
             if fused:
                 return fused.run(src)
-        padding, mask = additive(padding, src.dtype), additive(mask, src.dtype)
+        padding, mask = additive(own.padding, src.dtype), additive(own.general, src.dtype)
         for layer in self.layers:
-            src = layer(src, src_mask=mask, is_causal=is_causal, src_key_padding_mask=padding)
+            src = layer(src, src_mask=mask, is_causal=own.is_causal, src_key_padding_mask=padding)
         return src
 
-    def _run_padded(
-        self, src: Tensor, padding: Tensor, mask: Tensor | None, is_causal: bool
-    ) -> Tensor:
-        skips_any = all(getattr(layer, "skip_padding", False) for layer in self.layers)
-        skips_right = mask is None and self._stock_would_nest(src)
+    def _run_padded(self, own: Side, padding: Tensor) -> Tensor:
+        src, skips_any = own.tokens, all_layers_skip(self)
+        skips_right = own.general is None and self._stock_would_nest(src)
 
         def call_layers(x: Tensor) -> Tensor:
-            return self._run_layers(x, padding, mask, is_causal)
+            return self._run_layers(own._replace(tokens=x))
 
         if not (skips_any or skips_right):
-            return call_layers(src)
-        if src.is_cuda and can_pack() and (layers := self._fuse(src, padding, mask, is_causal)):
+            return self._run_layers(own)
+        if src.is_cuda and can_pack() and (layers := fuse_stack(self, _PLAIN_LAYERS, own)):
             plan = plan_packing(self, layers, src, padding)
             if skips_any or not (plan.moved or plan.biased):
                 return run_packed(layers, src, plan)
         elif skips_right:
             return run_zeroed(call_layers, src, _right_padding(padding), True, _NAMES)
-        return call_layers(src)
-
-    def _fuse(
-        self, src: Tensor, padding: Tensor | None, mask: Tensor | None, is_causal: bool
-    ) -> Layers | None:
-        """All of the layers, if they can be one call."""
-        if not src.is_cuda or src.is_nested or through_operators():
-            return None
-        layers = list(member(self, "layers"))
-        for layer in layers:
-            if difference(layer, _PLAIN_LAYERS) is not None:
-                return None
-        return fuse_layers(layers, src, padding, mask, is_causal)
+        return self._run_layers(own)
 
     def _stock_would_nest(self, src: Tensor) -> bool:
         """Uncompiled, stock's stack then never reads right padding, and returns zeros for it."""

@@ -1,23 +1,19 @@
 """`nn.TransformerEncoderLayer` on the kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from .._blocks.call import Layers
 from .._decoding.cache import KVCache
 from .._dispatch.children import watched_everywhere
-from .._dispatch.fused import fuse
-from .._dispatch.interception import LAYER_FORWARD, replaced
-from .._dispatch.masks import MaskNames, ScoreShape, arrange, check_dtypes
+from .._dispatch.interception import ENCODER_LAYER_FORWARD, replaced
+from .._dispatch.masks import MaskNames, check_dtypes
 from .._dispatch.nested import NestedTokens
-from .._dispatch.padding import can_pack, plan_packing, run_packed, run_zeroed
-from .._dispatch.reading import Reading, read
-from .._ops.masks import Masks, additive, causal_mask, hidden_positions
-from .._runtime.internals import member
+from .._dispatch.reading import read
+from .._ops.masks import additive
 from .._runtime.tracing import (
     can_leave_graph,
     outside_graph,
@@ -25,12 +21,14 @@ from .._runtime.tracing import (
     scripted_as,
     through_operators,
 )
-from .attention import MultiheadAttention, token_shape
+from .attention import MultiheadAttention
 from .cached_forward import run_layer
 from .norm import LayerNorm
 from .reader import describe
+from .running import Side, fuse_layers, mask_for_child, run_one_layer, zeroed
 
 _NAMES = MaskNames("src_key_padding_mask", "src_mask")
+SOURCE = "src", _NAMES
 
 
 class TransformerEncoderLayer(nn.TransformerEncoderLayer):
@@ -88,18 +86,15 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
     ) -> Tensor:
         """Stock's training path, in TorchScript."""
         padding = src_key_padding_mask
-        hidden: Tensor | None = None
-        if self.skip_padding and padding is not None:
-            hidden = hidden_positions(padding)
-            hidden = (hidden if self.self_attn.batch_first else hidden.t()).unsqueeze(-1)
-        x = src if hidden is None else src.masked_fill(hidden, 0.0)
+        skipped = padding if self.skip_padding else None
+        x = zeroed(src, skipped, self.self_attn.batch_first)
         if self.norm_first:
             x = x + self._sa_block(self.norm1(x), src_mask, padding, is_causal=is_causal)
             x = x + self._ff_block(self.norm2(x))
         else:
             x = self.norm1(x + self._sa_block(x, src_mask, padding, is_causal=is_causal))
             x = self.norm2(x + self._ff_block(x))
-        return x if hidden is None else x.masked_fill(hidden, 0.0)
+        return zeroed(x, skipped, self.self_attn.batch_first)
 
     @scripted_as(_scripted)
     def forward(
@@ -124,68 +119,38 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
             forward = TransformerEncoderLayer.forward
             return outside_graph(forward, self, src, src_mask, padding, is_causal)
         check_dtypes(src, padding, src_mask, _NAMES)
+        own = Side(*SOURCE, src, padding, src_mask, is_causal)
         if src.is_nested:
-            return self._run_nested(src, (padding, src_mask), is_causal)
-        fused = fuse_layers([self], src, padding, src_mask, is_causal)
+            return self._run_nested(own)
+        return run_one_layer(self, self._call_children, own)
 
-        def run(x: Tensor) -> Tensor:
-            return fused.run(x) if fused else self._call_children(x, padding, src_mask, is_causal)
-
-        if padding is None or not self.skip_padding:
-            return run(src)
-        if fused and can_pack():
-            return run_packed(fused, src, plan_packing(self, fused, src, padding))
-        return run_zeroed(run, src, padding, getattr(self.self_attn, "batch_first", False), _NAMES)
-
-    def _run_nested(self, src: Tensor, masks: Sequence[Tensor | None], is_causal: bool) -> Tensor:
-        nested = NestedTokens(self, src, *masks)
+    def _run_nested(self, own: Side) -> Tensor:
+        nested = NestedTokens(self, own.tokens, own.padding, own.general)
         if not getattr(self.self_attn, "batch_first", True):
             raise AssertionError("a NestedTensor src needs batch_first=True")
-        fused = fuse_layers([self], nested.tokens, None, None, is_causal)
+        fused = fuse_layers([self], own._replace(tokens=nested.tokens))
         if fused and not through_operators():
             return nested.nest(fused.run(nested.tokens[None], nested.sequences())[0])
         # Hooks get what stock would give them.
         if watched_everywhere() or isinstance(read(self, describe)[0], str):
-            return self._call_children(src.contiguous(), None, None, is_causal)
+            return self._call_children(own._replace(tokens=own.tokens.contiguous()))
 
         def run(x: Tensor, padding: Tensor) -> Tensor:
-            fused = fuse_layers([self], x, padding, None, is_causal)
-            return fused.run(x) if fused else self._call_children(x, padding, None, is_causal)
+            padded = own._replace(tokens=x, padding=padding)
+            fused = fuse_layers([self], padded)
+            return fused.run(x) if fused else self._call_children(padded)
 
         return nested.run_padded(run)
 
-    def _call_children(
-        self, x: Tensor, padding: Tensor | None, general: Tensor | None, is_causal: bool
-    ) -> Tensor:
+    def _call_children(self, own: Side, memory: None = None) -> Tensor:
         """Stock's training path, with stock's arguments for the children."""
-        attention = self.self_attn
-        needs_mask = is_causal and general is None and not isinstance(attention, MultiheadAttention)
-        if needs_mask and not x.is_nested:
-            length = x.size(-2 if getattr(attention, "batch_first", False) else 0)
-            general = causal_mask(length, length, x)
-        padding, general = additive(padding, x.dtype), additive(general, x.dtype)
-        if replaced(LAYER_FORWARD) is not None:
+        x, is_causal = own.tokens, own.is_causal
+        padding = additive(own.padding, x.dtype)
+        general = additive(mask_for_child(self.self_attn, x, own), x.dtype)
+        if replaced(ENCODER_LAYER_FORWARD) is not None:
             return super().forward(x, general, padding, is_causal)
         if self.norm_first:
             x = x + self._sa_block(self.norm1(x), general, padding, is_causal=is_causal)
             return x + self._ff_block(self.norm2(x))
         x = self.norm1(x + self._sa_block(x, general, padding, is_causal=is_causal))
         return self.norm2(x + self._ff_block(x))
-
-
-def fuse_layers(
-    layers: Sequence[nn.Module],
-    src: Tensor,
-    padding: Tensor | None,
-    general: Tensor | None,
-    is_causal: bool,
-) -> Layers | None:
-    def arrange_masks(reading: Reading) -> Masks:
-        width = member(layers[0], "self_attn").embed_dim
-        batch, length = token_shape(src, "src", width, reading.description.batch_first)
-        if padding is None and general is None:
-            return Masks(None, None, is_causal)
-        scores = ScoreShape(batch, reading.heads, length, length)
-        return arrange(scores, padding, general, _NAMES, is_causal=is_causal)
-
-    return fuse(layers, describe, src, arrange_masks)

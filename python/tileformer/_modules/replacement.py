@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import MethodType
 
 from torch import nn
@@ -11,6 +11,7 @@ from .._dispatch.children import watched_everywhere
 from .._dispatch.patches import unpatched
 from .._dispatch.reading import read
 from .attention import MultiheadAttention
+from .decoder_layer import TransformerDecoderLayer
 from .layer import TransformerEncoderLayer
 from .norm import LayerNorm
 from .reader import describe
@@ -20,7 +21,9 @@ IN_A_LAYER: Replacements = {
     nn.LayerNorm: LayerNorm,
     nn.MultiheadAttention: MultiheadAttention,
     nn.TransformerEncoderLayer: TransformerEncoderLayer,
+    nn.TransformerDecoderLayer: TransformerDecoderLayer,
 }
+_LAYERS = TransformerEncoderLayer, TransformerDecoderLayer
 HIDDEN = "the instance has a forward of its own"
 
 
@@ -34,7 +37,7 @@ def replace_classes(model: nn.Module, replacements: Replacements) -> list[nn.Mod
         and not change_class(module, replacements[type(module)])
     ]
     for layer in model.modules():
-        if isinstance(layer, TransformerEncoderLayer):  # TorchScript sees no class attribute
+        if isinstance(layer, _LAYERS):  # TorchScript sees no class attribute
             layer.skip_padding, layer.save_memory = layer.skip_padding, layer.save_memory
     return hidden
 
@@ -61,7 +64,7 @@ def turn_on(model: nn.Module, option: str) -> dict[nn.Module, str | None]:
     """Returns the layers, each with whatever now keeps the option from gaining anything."""
     obstacles: dict[nn.Module, str | None] = {}
     for layer in model.modules():
-        if isinstance(layer, TransformerEncoderLayer):
+        if isinstance(layer, _LAYERS):
             setattr(layer, option, True)
             reading = watched_everywhere() or read(layer, describe)[0]
             obstacles[layer] = reading if isinstance(reading, str) else None
@@ -73,11 +76,20 @@ def by_class_and_reason(reasons: Mapping[nn.Module, str]) -> Iterator[str]:
     return (f"{name} ({count}), because {reason}" for (name, reason), count in counts.items())
 
 
-def turn_on_in_layers(layers: nn.ModuleList, **options: bool) -> None:
-    """For a stack that is being built."""
-    hidden = dict.fromkeys(replace_classes(layers, IN_A_LAYER), HIDDEN)
-    others = dict.fromkeys(layers, "it is not one of tileformer's layers")
+def turn_on_in_parts(
+    parts: Iterable[nn.Module], replacements: Replacements, options: Mapping[str, bool]
+) -> None:
+    """For a module that is being built. Its parts are converted only if an option is asked for."""
+    if not any(options.values()):
+        return
+    whole = nn.ModuleList(parts)
+    hidden = dict.fromkeys(replace_classes(whole, replacements), HIDDEN)
+    others = {
+        part: "it is not one of tileformer's layers"
+        for part in whole
+        if not any(isinstance(module, _LAYERS) for module in part.modules())
+    }
     for option in (name for name, is_asked in options.items() if is_asked):
-        obstacles = others | turn_on(layers, option) | hidden
+        obstacles = others | turn_on(whole, option) | hidden
         for group in by_class_and_reason({m: why for m, why in obstacles.items() if why}):
             warnings.warn(f"tileformer cannot honour {option} in {group}", stacklevel=3)

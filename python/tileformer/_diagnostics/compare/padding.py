@@ -27,7 +27,7 @@ def watch(model: nn.Module) -> list[Tensor]:
     for layer in model.modules():
         if not vars(layer).get("skip_padding"):
             continue
-        if isinstance(layer, nn.TransformerEncoderLayer):
+        if isinstance(layer, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
             layer.self_attn.register_forward_pre_hook(read_mask, with_kwargs=True)
         elif hasattr(type(layer), "family"):  # Hugging Face's masks have many forms
             layer.register_forward_hook(lambda _, __, output: record(~output.any(-1)), prepend=True)
