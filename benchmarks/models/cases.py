@@ -9,16 +9,17 @@ import torch
 
 from ..device import DEVICE
 
+_TINY_STACKS = {
+    "d_model": 32,
+    **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 2),
+    **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), 64),
+}
 _TINY_CONFIGS: dict[str, dict[str, Any]] = {
     "nn.Transformer": {"d_model": 32, "nhead": 2, "dim_feedforward": 64},
     "timm": {"embed_dim": 32, "num_heads": 2, "depth": 2},
     "gpt2": {"n_embd": 32, "n_head": 2, "n_layer": 2},
-    "whisper": {
-        "d_model": 32,
-        "max_source_positions": 16,
-        **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 2),
-        **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), 64),
-    },
+    "bart": _TINY_STACKS,
+    "whisper": {**_TINY_STACKS, "max_source_positions": 16},
     "any other": {
         "hidden_size": 32,
         "intermediate_size": 64,
@@ -39,6 +40,7 @@ class Case:
     precision: str
     target_seq: int = 0
     lora: list[str] | None = None
+    lora_dropout: float = 0.0
     infer: bool = False
     classify: bool = False
     lengths: list[int] | None = None
@@ -47,6 +49,11 @@ class Case:
     @property
     def family(self) -> str:
         return self.kind.partition(":")[0]
+
+    @property
+    def member(self) -> str:
+        """timm's name for the model, or the submodule of transformers' model that is raced."""
+        return self.kind.partition(":")[2]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -65,6 +72,6 @@ class Case:
 
 CASES = {
     name: Case(name, **fields)
-    for file in ("models.json", "everyday.json")
+    for file in ("models.json", "families.json", "everyday.json")
     for name, fields in json.loads(Path(__file__).with_name(file).read_bytes())["models"].items()
 }

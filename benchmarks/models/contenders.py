@@ -56,6 +56,13 @@ class Contender:
             output.backward(_output_gradient(output.shape, output.dtype) if output.ndim else None)
         return output.detach()
 
+    def why_not_fused(self, batch: Batch) -> list[str | None]:
+        """For each layer, in the mode that is timed: None if it is fused."""
+        with self.case.autocast(), torch.set_grad_enabled(not self.case.infer):
+            rows = tileformer.explain(self.model, batch)
+        reasons = {row.name: None if row.path == "fused" else row.reason for row in rows}
+        return [reasons.get(path, "explain has no row for it") for path in _layers(self.model)]
+
     def step(self) -> None:
         self.passes(next(self._batches))
         if self._optimizer:
@@ -74,18 +81,24 @@ def applies(peer: str, case: Case) -> bool:
     return not (case.fine_tune and peer in COMPILED)  # those are compiled for one shape
 
 
-def _compile_layers(model: nn.Module) -> None:
-    stacks = [
-        module
+def _layers(model: nn.Module) -> dict[str, nn.Module]:
+    """By their paths."""
+    layers = {
+        f"{path}.{name}": layer
         for path, module in model.named_modules()
         if path.rpartition(".")[2] in ("layers", "layer", "h", "blocks")
         and isinstance(module, nn.ModuleList | nn.Sequential)
-    ]
-    if not stacks:
-        raise LookupError("found no layers to compile")
-    for stack in stacks:
-        for name, layer in list(stack.named_children()):
-            setattr(stack, name, torch.compile(layer, dynamic=False))
+        for name, layer in module.named_children()
+    }
+    if not layers:
+        raise LookupError("found no layers")
+    return layers
+
+
+def _compile_layers(model: nn.Module) -> None:
+    for path, layer in _layers(model).items():
+        stack, _, name = path.rpartition(".")
+        setattr(model.get_submodule(stack), name, torch.compile(layer, dynamic=False))
 
 
 def _liger_patcher(case: Case) -> Callable[..., None] | None:

@@ -51,6 +51,8 @@ def model_job(case: Case, peers: Sequence[str]) -> Callable[[], list[Row]]:
 
     with _noting_our_warnings(notes):
         built = {"tileformer": checked("tileformer")}
+        reasons = built["tileformer"].why_not_fused(batches[0])
+    notes += [f"a layer is not fused, because {why}" for why in dict.fromkeys(reasons) if why]
     for peer in peers:
         with _noting_failure(peer, notes):
             if applies(peer, case):
@@ -73,6 +75,8 @@ def model_job(case: Case, peers: Sequence[str]) -> Callable[[], list[Row]]:
             "model": case.name,
             "ms": {name: 1e3 * time for name, time in seconds.items()},
             "peak_MiB": peaks,
+            "layers": len(reasons),
+            "fused": reasons.count(None),
             "errors": errors,
             "notes": notes,
         }

@@ -17,13 +17,28 @@ def write_report(machine: dict[str, Any], rows: list[Row], folder: Path) -> str:
     def cells(figures: dict[str, float], style: str) -> list[str]:
         return [format(figures[name], style) if name in figures else "" for name in names]
 
-    times = [[row["model"], *cells(row["ms"], ".2f"), *_gains(row["ms"])] for row in rows]
+    times = [
+        [
+            row["model"],
+            *cells(row["ms"], ".2f"),
+            *_gains(row["ms"]),
+            "{fused} of {layers}".format(**row),
+        ]
+        for row in rows
+    ]
+    peaks = [
+        [row["model"], *cells(row["peak_MiB"], ".0f"), _share(row["peak_MiB"])]
+        for row in rows
+        if row["peak_MiB"]
+    ]
     sections = [
         f"{machine['gpu']}, PyTorch {machine['torch']}",
-        table(["ms a step", *names, "against eager", "against the best peer"], times),
+        table(
+            ["ms a step", *names, "against eager", "against the best peer", "layers fused"], times
+        ),
     ]
-    if peaks := [[row["model"], *cells(row["peak_MiB"], ".0f")] for row in rows if row["peak_MiB"]]:
-        sections.append(table(["peak MiB", *names], peaks))
+    if peaks:
+        sections.append(table(["peak MiB", *names, "of eager's"], peaks))
     sections += [f"On {row['model']}: {note}" for row in rows for note in row["notes"]]
     tables = "\n\n".join(sections) + "\n"
     (folder / "models.md").write_text(tables)
@@ -33,3 +48,7 @@ def write_report(machine: dict[str, Any], rows: list[Row], folder: Path) -> str:
 def _gains(times: dict[str, float]) -> list[str]:
     best = min((times[peer] for peer in PEERS if peer in times), default=None)
     return [f"{t / times['tileformer']:.2f}x" if t else "" for t in (times.get("eager"), best)]
+
+
+def _share(peaks: dict[str, float]) -> str:
+    return f"{peaks['tileformer'] / peaks['eager']:.2f}" if peaks.get("eager") else ""

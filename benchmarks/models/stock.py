@@ -35,7 +35,7 @@ def stock_model(case: Case) -> OneOutput:
         import timm
 
         with torch.device(DEVICE):
-            model = timm.create_model(case.kind.partition(":")[2], img_size=case.seq, **case.config)
+            model = timm.create_model(case.member, img_size=case.seq, **case.config)
         model.to(case.dtype)
     else:
         model = _transformers_model(case)
@@ -47,6 +47,7 @@ def stock_model(case: Case) -> OneOutput:
             task_type="SEQ_CLS" if case.classify else None,
             r=LORA_RANK,
             target_modules=case.lora,
+            lora_dropout=case.lora_dropout,
             init_lora_weights=False,
         )
         model = peft.get_peft_model(model, adapters)
@@ -56,7 +57,7 @@ def stock_model(case: Case) -> OneOutput:
 def _transformers_config(case: Case) -> Any:
     from transformers import AutoConfig
 
-    return AutoConfig.for_model(case.kind, **case.config, use_cache=False)
+    return AutoConfig.for_model(case.family, **case.config, use_cache=False)
 
 
 def _transformers_model(case: Case) -> nn.Module:
@@ -64,8 +65,8 @@ def _transformers_model(case: Case) -> nn.Module:
 
     maker = AutoModelForSequenceClassification if case.classify else AutoModel
     config = _transformers_config(case)
-    with torch.device(DEVICE):
-        return maker.from_config(config, attn_implementation="sdpa", dtype=case.dtype)
+    with torch.device(DEVICE):  # its attention is "sdpa", if it has that
+        return maker.from_config(config, dtype=case.dtype).get_submodule(case.member)
 
 
 def make_batches(case: Case) -> list[Batch]:
@@ -86,12 +87,18 @@ def make_batches(case: Case) -> list[Batch]:
     config = _transformers_config(case)
     if case.classify:
         return _labelled_batches(case, config)
-    seq = case.target_seq if case.family == "whisper" else case.seq
-    tokens = torch.randint(config.vocab_size, (case.batch, seq), device=DEVICE)
+
+    def tokens(length: int) -> Tensor:
+        return torch.randint(config.vocab_size, (case.batch, length), device=DEVICE)
+
+    if case.family == "dinov2":
+        return [{"pixel_values": floats(3, case.seq, case.seq)}]
+    if case.family == "wav2vec2":
+        return [{"hidden_states": floats(case.seq, config.hidden_size)}]
+    target = {"decoder_input_ids": tokens(case.target_seq)} if config.is_encoder_decoder else {}
     if case.family == "whisper":
-        features = floats(config.num_mel_bins, case.seq)
-        return [{"input_features": features, "decoder_input_ids": tokens}]
-    return [{"input_ids": tokens}]
+        return [{"input_features": floats(config.num_mel_bins, case.seq), **target}]
+    return [{"input_ids": tokens(case.seq), **target}]
 
 
 def _labelled_batches(case: Case, config: Any) -> list[Batch]:

@@ -19,6 +19,8 @@ from benchmarks import agreement, command, contenders, host, parallel, report, t
 from benchmarks.models import race, stock
 from benchmarks.models.cases import CASES
 from benchmarks.models.contenders import Contender
+from benchmarks.models.report import write_report
+from support.stand_in import reference_for_kernels
 
 
 @pytest.fixture
@@ -110,6 +112,22 @@ def test_every_model_races(name, short_races):
     (row,) = race.model_job(CASES[name].tiny(), ["eager"])()
     assert list(row["ms"]) == ["tileformer", "eager"]
     assert ("gradients" in row["errors"]["tileformer"]) != CASES[name].infer
+    assert row["layers"] >= 2
+
+
+def test_the_report_says_which_layers_were_fused(short_races, monkeypatch, tmp_path):
+    case = CASES["translation"].tiny()
+
+    def convert(model, real=tileformer.convert, **_):
+        real(model).encoder.layers[1].linear1.register_forward_hook(lambda *_: None)
+
+    monkeypatch.setattr(tileformer, "convert", convert)
+    with reference_for_kernels():
+        case = dataclasses.replace(case, config=case.config | {"dropout": 0.0}, precision="fp32")
+        (row,) = race.model_job(case, ["eager"])()
+    row["peak_MiB"] = {"tileformer": 3.0, "eager": 4.0}
+    tables = write_report({"gpu": "", "torch": ""}, [row], tmp_path)
+    assert "5 of 6" in tables and "because linear1 has a hook" in tables and "| 0.75" in tables
 
 
 def test_a_wrong_model_is_not_timed(monkeypatch):

@@ -58,7 +58,7 @@ def test_each_folder_is_a_floor():
 
 def test_imports_only_go_down():
     pairs = [(module, target) for module, targets in IMPORTS.items() for target in targets]
-    assert ("tileformer._modules.layer", "tileformer._dispatch.fused") in pairs
+    assert ("tileformer._dispatch.fused", "tileformer._blocks.call") in pairs
     assert [pair for pair in pairs if height(pair[1]) > height(pair[0])] == []
 
 

@@ -22,7 +22,7 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 _ORIGINALS = {ours: stock for stock, ours in REPLACEMENTS.items()}
 # By the name of each library, a folder that does not import it. Its `conversion` module does, and
-# has `REPLACEMENTS`, `convert`, `turn_on` and `revert`.
+# has `replacements`, `convert`, `turn_on` and `revert`.
 _LIBRARIES = {"transformers": huggingface, "timm": timm}
 
 
@@ -93,7 +93,7 @@ def known_classes(model: nn.Module) -> dict[type[nn.Module], type[nn.Module]]:
     """What `convert` turns in this model, each with the class that it becomes."""
     classes = dict(REPLACEMENTS)
     for conversion in _conversions(model):
-        classes |= conversion.REPLACEMENTS
+        classes |= conversion.replacements()
     return classes
 
 

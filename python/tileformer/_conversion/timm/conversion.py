@@ -5,16 +5,18 @@ from torch import nn
 
 from ..._dispatch.children import watched_everywhere
 from ..._dispatch.reading import read
-from ..._modules.replacement import change_class, replace_classes
+from ..._modules.replacement import Replacements, change_class, replace_classes
 from .block import Block, why_called
 from .probe import describe_if_proved
 
-REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {vision_transformer.Block: Block}
+
+def replacements() -> Replacements:
+    return {vision_transformer.Block: Block}
 
 
 def convert(model: nn.Module) -> list[nn.Module]:
     """Returns the modules whose own `forward` may hide the new class's."""
-    return replace_classes(model, REPLACEMENTS)
+    return replace_classes(model, replacements())
 
 
 def turn_on(model: nn.Module, option: str) -> dict[nn.Module, str | None]:
