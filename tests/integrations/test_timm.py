@@ -49,7 +49,7 @@ def block_of(device="cpu", dtype=torch.float64, fused_attn=True, **options):
 
 def model_of(device="cpu", dtype=torch.float64, **options):
     sizes = {"embed_dim": WIDTH, "num_heads": HEADS, "depth": 2, "num_classes": 24}
-    return randomised(VisionTransformer(16, 4, **sizes, **EVERYTHING, **options)).to(device, dtype)
+    return randomised(VisionTransformer(16, 4, **sizes, **EVERYTHING | options)).to(device, dtype)
 
 
 def tokens(device="cpu", dtype=torch.float64):
@@ -203,12 +203,15 @@ def test_the_probe_notices_another_timm(fresh_probe, monkeypatch):
 def test_a_model_with_checkpointing_intermediates_and_lora(on_reference):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=3, target_modules=["qkv", "fc2"], init_lora_weights=False)
-    stock, x = peft.inject_adapter_in_model(config, model_of()), images()
+    stock, x = peft.inject_adapter_in_model(config, model_of(qk_norm=False)), images()
     stock.set_grad_checkpointing()
     ours = converted(stock)
     assert_fused(ours, x)
     assert_same(ours, stock, x)
     torch.testing.assert_close(*(model.forward_intermediates(x) for model in (ours, stock)))
+
+    with_head_norms = peft.inject_adapter_in_model(config, model_of())
+    assert all(row.path == "composed" for row in rows_of_layers(converted(with_head_norms), x))
 
 
 def test_a_block_is_read_in_one_graph_that_guards_its_modules(on_reference, monkeypatch):
@@ -293,7 +296,7 @@ def test_a_16_bit_stream_under_autocast_has_timms_dtype(variant):
 @pytest.mark.parametrize("way", ["plain", "save_memory", "checkpointing", "lora", "fast-norm"])
 def test_a_model_is_accurate(way, monkeypatch):
     monkeypatch.setattr(layers.fast_norm, "_USE_FAST_NORM", way == "fast-norm")
-    stock = model_of("cuda", torch.float32)
+    stock = model_of("cuda", torch.float32, qk_norm=way != "lora")
     stock.set_grad_checkpointing(way == "checkpointing")
     if way == "lora":
         peft = pytest.importorskip("peft")
