@@ -95,10 +95,10 @@ def make_batches(case: Case) -> list[Batch]:
         return [{"pixel_values": floats(3, case.seq, case.seq)}]
     if case.family == "wav2vec2":
         return [{"hidden_states": floats(case.seq, config.hidden_size)}]
-    target = {"decoder_input_ids": tokens(case.target_seq)} if config.is_encoder_decoder else {}
+    decoder = {"decoder_input_ids": tokens(case.target_seq)} if config.is_encoder_decoder else {}
     if case.family == "whisper":
-        return [{"input_features": floats(config.num_mel_bins, case.seq), **target}]
-    return [{"input_ids": tokens(case.seq), **target}]
+        return [{"input_features": floats(config.num_mel_bins, case.seq), **decoder}]
+    return [{"input_ids": tokens(case.seq), **decoder}]
 
 
 def _labelled_batches(case: Case, config: Any) -> list[Batch]:

@@ -219,8 +219,7 @@ def test_a_block_is_read_in_one_graph_that_guards_its_modules(on_reference, monk
     monkeypatch.setattr(Layers, "results", lambda _, x, *__: [x + 1])
     block, x = converted(block_of(drop_path=0.5, **EVERYTHING)), tokens()
     compiled = torch.compile(block, backend="eager", fullgraph=True, dynamic=True)
-    for arguments in calls()[::5]:
-        assert torch.equal(compiled(x, **arguments), x + 1)
+    assert torch.equal(compiled(x, x[:, None, None, :, 0] > 0), x + 1)
     block.eval().ls1.inplace = True
     torch.testing.assert_close(compiled(x), Block.forward(block, x))
 

@@ -90,7 +90,7 @@ def _adapter(module: Any, name: str, path: str, part: int, transposed: bool) -> 
 
 
 @untraced
-def _disagreement(base: type[nn.Module], transposed: bool) -> str | None:
+def _disagreement(base: Any, transposed: bool) -> str | None:
     return _probe(base, transposed)
 
 

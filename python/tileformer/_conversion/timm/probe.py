@@ -27,7 +27,7 @@ def describe_if_proved(layer: Any) -> Description | str:
 
 
 @untraced
-def _disagreement(activation: type[nn.Module], fused_attn: bool, fast_norm: bool) -> str | None:
+def _disagreement(activation: Any, fused_attn: bool, fast_norm: bool) -> str | None:
     return _probe(activation, fused_attn, fast_norm)
 
 
