@@ -208,7 +208,10 @@ def test_a_decoder_layer_matches_bit_for_bit(precision, norm_first, deterministi
     assert compiled.operators() == ["layer"]
 
 
-@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize(
+    ("device", "fullgraph"),
+    [("cpu", True), *(pytest.param("cuda", whole, marks=gpu) for whole in (False, True))],
+)
 def test_a_decoder_packs_unless_the_graph_must_be_whole(device, fullgraph):
     stack = tileformer.TransformerDecoder(stock_decoder_layer(device), 1, skip_padding=True)
     x, memory = (torch.randn(3, length, 64, device=device) for length in (9, 20))

@@ -177,7 +177,7 @@ def test_any_strides(device):
 
 @pytest.mark.parametrize("wanted", ["memory", "multihead_attn", "self_attn", "linear2"])
 def test_only_some_gradients(device, wanted):
-    stock, inputs = stock_decoder_layer(device, activation="relu"), inputs_of(device)
+    stock, inputs = stock_decoder_layer(device), inputs_of(device)
     results = []
     for layer in (converted(stock), stock):
         x, memory = (tensor.clone() for tensor in inputs)

@@ -76,17 +76,17 @@ INTERCEPTIONS = {
 
 
 def everything(modules, x):
-    stack, attention = modules
-    x = stack(x)
+    transformer, attention = modules
+    x = transformer(x, x.flip(1))
     return x + attention(x, x, x)[0]
 
 
 def stock_model(device):
-    stack = nn.TransformerEncoder(stock_layer(device), 2, enable_nested_tensor=False)
-    for layer in stack.layers:
-        layer.activation = nn.GELU()
+    model = nn.Transformer(64, 4, 1, 1, 104, 0.0, "gelu", batch_first=True, device=device)
+    model.encoder.layers[0].activation = nn.GELU()  # which looks `F.gelu` up on each call
+    model.encoder.norm = model.decoder.norm = None  # they would undo the halving
     attention = nn.MultiheadAttention(64, 4, batch_first=True, device=device)
-    return Call(nn.ModuleList([stack, attention]), everything)
+    return Call(nn.ModuleList([model, attention]), everything)
 
 
 @pytest.mark.parametrize("interception", INTERCEPTIONS.values(), ids=INTERCEPTIONS)

@@ -102,4 +102,5 @@ class Transformer(nn.Transformer):
 
 
 def _skips_padding(encoder: Any) -> bool:
-    return any(getattr(layer, "skip_padding", False) for layer in getattr(encoder, "layers", ()))
+    layers = encoder.layers if isinstance(encoder, nn.TransformerEncoder) else ()
+    return any(getattr(layer, "skip_padding", False) for layer in layers)
