@@ -1,13 +1,18 @@
 """Small cases that reach every kernel, with remainders. test_sanitizer.py runs this file."""
 
 import itertools
+import random
 import sys
 
 import torch
 
 import tileformer
 from sanitizer_decode_cases import decode_cases
+from support.plans import random_description
 from tileformer import functional
+from tileformer._blocks.call import Layers
+from tileformer._blocks.description import attentions, to_text
+from tileformer._ops.masks import Masks, Memory
 
 
 def draw(*shape, dtype=torch.bfloat16):
@@ -91,6 +96,19 @@ def layer_cases():
         layer_case(150, 21, 37, padding=padding, skip_padding=True)
 
 
+def described_cases():
+    """Among them are scaled branches, adapters, transposed weights and cross-attention."""
+    for seed in range(12):
+        width = (21, 72)[seed % 2]
+        description, shapes = random_description(random.Random(seed), width, 3, 37)
+        tensors, memory = [draw(*shape) for shape in shapes.values()], Memory(draw(5, 5, width))
+        if not any(attention.cross for attention in attentions(description)):
+            memory = None
+        texts, batch_first = [to_text(description)], description.batch_first
+        layers = Layers(texts, [tensors], batch_first, Masks(), "portable", memory)
+        differentiate(layers.run(draw(5, 5, width)))
+
+
 if __name__ == "__main__":
     with tileformer.strict():
         attention_cases("portable", (8, 24, 64, 72, 128, 200))
@@ -105,5 +123,6 @@ if __name__ == "__main__":
         attention_cases("materialised", (24,))
         row_cases()
         layer_cases()
+        described_cases()
         decode_cases()
     print("all cases ran")

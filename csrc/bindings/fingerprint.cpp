@@ -82,7 +82,21 @@ class Walk {
     const std::string_view text = PyUnicode_AsUTF8(name);
     if (text == "_modules") return add_entries(value, &Walk::add_child);
     if (text == "_parameters") return add_entries(value, &Walk::add_member);
-    if (text.ends_with("_hooks")) add_entries(value, &Walk::add_nothing);  // no two have one key
+    if (text.ends_with("_hooks")) return add_entries(value, &Walk::add_nothing);  // keys are unique
+    // Such as PEFT's settings, by the adapters' names.
+    if (!is_short(PyDict_GET_SIZE(value))) return;
+    add_entries(value, &Walk::add_item);
+  }
+
+  // A container's items are read one by one, so a long one is left to a fresh reading.
+  bool is_short(Py_ssize_t count) {
+    constexpr Py_ssize_t kMostItems = 256;
+    is_certain_ &= count <= kMostItems;
+    return is_certain_;
+  }
+
+  void add_item(PyObject* /*name*/, PyObject* value) {
+    if (!add_scalar(value)) add_class(value);
   }
 
   void add_nothing(PyObject* /*name*/, PyObject* /*value*/) {}
@@ -107,24 +121,30 @@ class Walk {
     if (!THPVariable_CheckExact(value)) return;
     const bool is_strided = tensor.layout() == at::kStrided && !tensor.is_nested();
     add(is_strided ? tensor.dim() : -1);
+    add(tensor.requires_grad() ? 1 : 0);
     if (!is_strided) return;
     for (const int64_t size : tensor.sizes()) add(size);
   }
 
-  bool add_plain(PyObject* value) {
+  bool add_scalar(PyObject* value) {
     if (value == Py_None || PyBool_Check(value))
       return add(reinterpret_cast<uintptr_t>(value)), true;
     if (PyFloat_Check(value)) return add(std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(value))), true;
-    if (PyLong_CheckExact(value) || PyUnicode_CheckExact(value))
-      return add(PyObject_Hash(value)), true;
-    if (PyAnySet_CheckExact(value)) return true;  // the names of buffers
-    const bool is_list = PyList_Check(value);
-    if (!is_list && !PyTuple_Check(value)) return false;
-    constexpr Py_ssize_t kMostSizes = 8;  // what is read is a shape; a longer one is the user's
+    if (!PyLong_CheckExact(value) && !PyUnicode_CheckExact(value)) return false;
+    return add(PyObject_Hash(value)), true;
+  }
+
+  bool add_plain(PyObject* value) {
+    if (add_scalar(value) || PyAnySet_CheckExact(value)) return true;  // a set names buffers
+    if (!PyList_Check(value) && !PyTuple_Check(value)) return false;
+    // What is read is a shape, or the names of adapters. Any other long list is the user's.
+    constexpr Py_ssize_t kMostSizes = 8;
     const Py_ssize_t count = PySequence_Fast_GET_SIZE(value);
-    for (Py_ssize_t i = 0; i < std::min(count, kMostSizes); ++i) {
+    const bool has_names = count > 0 && PyUnicode_Check(PySequence_Fast_GET_ITEM(value, 0));
+    const Py_ssize_t read = has_names && is_short(count) ? count : std::min(count, kMostSizes);
+    for (Py_ssize_t i = 0; i < read; ++i) {
       PyObject* item = PySequence_Fast_GET_ITEM(value, i);
-      add(PyLong_CheckExact(item) ? PyObject_Hash(item) : reinterpret_cast<intptr_t>(item));
+      if (!add_scalar(item)) add(reinterpret_cast<uintptr_t>(item));
     }
     return add(count), true;
   }

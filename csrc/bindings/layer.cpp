@@ -4,6 +4,7 @@
 
 #include <chrono>
 
+#include "bindings/description.h"
 #include "bindings/names.h"
 #include "layer/placement.h"
 #include "layer/replay.h"
@@ -16,51 +17,6 @@ namespace {
 
 using namespace layer;
 
-// From the JSON of `_blocks/description.py`.
-Description parse_description(const std::string& text) {
-  const py::gil_scoped_acquire gil;
-  const py::object layer = py::module_::import("json").attr("loads")(text);
-  const py::object names = layer["tensors"];
-  const auto tensor = [&](py::handle name) { return names.attr("index")(name).cast<int>(); };
-  const auto maybe_tensor = [&](const py::object& name) {
-    return name.is_none() ? std::nullopt : std::optional(tensor(name));
-  };
-  const auto projection = [&](const py::object& parts) {
-    Projection result;
-    for (const py::handle name : parts["weights"]) result.weights.push_back(tensor(name));
-    for (const py::handle name : parts["biases"]) result.biases.push_back(tensor(name));
-    const size_t count = result.weights.size();
-    require((count == 1 || count == 3) && (result.biases.empty() || result.biases.size() == count),
-            "a projection has one weight or three, and as many biases or none");
-    return result;
-  };
-
-  Description description{{},
-                          layer["norm_first"].cast<bool>(),
-                          layer["batch_first"].cast<bool>(),
-                          layer["save_memory"].cast<bool>(),
-                          names.cast<std::vector<std::string>>()};
-  for (const py::handle block : layer["blocks"]) {
-    const py::object norm = block["norm"], branch = block["branch"];
-    Block& added = description.blocks.emplace_back(Block{
-        {maybe_tensor(norm["weight"]), maybe_tensor(norm["bias"]), norm["eps"].cast<double>()},
-        projection(branch["first"]),
-        {},
-        branch["dropout"].cast<double>(),
-        projection(branch["last"]),
-        block["dropout"].cast<double>()});
-    const bool attends = branch.contains("heads");
-    if (attends) added.inner = Attention{branch["heads"].cast<int64_t>()};
-    if (!attends) added.inner = FeedForward{branch["activation"].cast<Activation>()};
-    require(added.last.weights.size() == 1 && (attends || added.first.weights.size() == 1),
-            "only attention's first projection can have parts");
-  }
-  require(!description.blocks.empty() && description.blocks.size() <= kMostBlocks &&
-              description.tensor_names.size() <= kMostTensors,
-          "a layer has no blocks, or too many blocks or tensors");
-  return description;
-}
-
 // PyTorch lets go of the GIL just before it waits for the device. So with the GIL, and after a
 // moment for a thread that has just let go, no other Python thread is about to.
 void capture_alone(const std::function<void()>& capture) {
@@ -71,25 +27,32 @@ void capture_alone(const std::function<void()>& capture) {
   capture();
 }
 
-Problem problem_of(std::string_view description, const std::array<int64_t, 3>& sizes,
+// `sizes` is the batch, both sides' lengths, and the width.
+Problem problem_of(std::string_view description, const std::array<int64_t, 4>& sizes,
                    const std::vector<int64_t>& inner_widths, ScalarType input_dtype,
                    const std::vector<ScalarType>& dtypes, const Options& options, int capability,
-                   int multiprocessors, int masks, std::optional<int64_t> packed_tokens) {
-  Problem problem{.tokens = packed_tokens.value_or(sizes[0] * sizes[1]),
-                  .batch = sizes[0],
-                  .length = sizes[1],
+                   int multiprocessors, int masks,
+                   const std::optional<std::array<int64_t, kSideCount>>& packed_tokens) {
+  Problem problem{.batch = sizes[0],
                   .packed = packed_tokens.has_value(),
-                  .width = sizes[2],
+                  .width = sizes[3],
                   .description = described(description),
-                  .input_dtype = kernel_dtype(input_dtype),
                   .attention = options.attention,
-                  .causal = options.causal,
+                  .returns_keys = options.returns_keys,
                   .gpu = {.capability = capability, .multiprocessors = multiprocessors}};
   if (options.autocast_dtype) problem.autocast = kernel_dtype(*options.autocast_dtype);
   for (size_t i = 0; i < inner_widths.size(); ++i) problem.inner_widths.at(i) = inner_widths[i];
   for (size_t i = 0; i < dtypes.size(); ++i) problem.dtypes.at(i) = kernel_dtype(dtypes[i]);
-  for (int m = 0; m < masks; ++m)
-    problem.masks.at(m) = {MaskKind::kFloat32, {0, 0, sizes[1], 1}, {1, 1, sizes[1], sizes[1]}};
+  for (const Side side : {kOwn, kOfMemory}) {
+    const int64_t length = sizes.at(1 + side);
+    Tokens& tokens = problem.sides.at(side) = {
+        .count = packed_tokens ? packed_tokens->at(side) : sizes[0] * length,
+        .length = length,
+        .dtype = kernel_dtype(input_dtype),
+        .causal = options.causal.at(side)};
+    for (int m = 0; m < masks; ++m)
+      tokens.masks.at(m) = {MaskKind::kFloat32, {0, 0, length, 1}, {1, 1, sizes[1], length}};
+  }
   return problem;
 }
 
@@ -113,8 +76,11 @@ void bind_plans(py::module_& module) {
            })
       .def("plan_forward", plan_forward)
       .def("plan_backward",
-           [](const Problem& problem, const std::vector<bool>& wanted, bool spends_saved) {
-             return plan_backward(problem, Wanted::of(wanted, spends_saved));
+           [](const Problem& problem, const std::vector<bool>& by_argument, bool spends_saved) {
+             Wanted wanted = Wanted::of(by_argument, spends_saved);
+             for (const Side side : {kOwn, kOfMemory})
+               wanted.gradients[tag_for(kKeys, side)] = problem.returns_keys;
+             return plan_backward(problem, wanted);
            });
   module.def("score_pitch", score_pitch);
 
@@ -151,7 +117,11 @@ void bind_layer(py::module_& module) {
   set_description_parser(parse_description);
   set_capture_guard(capture_alone);
   py::class_<Options>(module, "LayerOptions")
-      .def(py::init<AttentionKind, bool, bool, MaybeDtype, int64_t>())
+      .def(py::init([](AttentionKind attention, bool causal, bool memory_causal, bool true_keeps,
+                       MaybeDtype autocast, bool returns_keys, decltype(Options::longest) longest) {
+        return Options{attention, {causal, memory_causal}, true_keeps, autocast, returns_keys,
+                       longest};
+      }))
       .def_readonly("causal", &Options::causal)
       .def_readonly("true_keeps", &Options::true_keeps)
       .def_readonly("autocast_dtype", &Options::autocast_dtype)
@@ -165,21 +135,23 @@ void bind_layer(py::module_& module) {
   module.def(
       "layer_forward",
       [](const Tensor& input, std::string_view description, const std::vector<Tensor>& tensors,
-         const MaybeMasks& masks, const MaybeTensor& seed, const Options& options, bool saves) {
-        Forwarded results =
-            forward(input, {described(description), tensors, masks, {}, seed, options}, saves);
-        return std::pair(std::move(results.output), std::move(results.saved));
+         const Extras& extras, const MaybeTensor& seed, const Options& options, bool saves) {
+        Forwarded forwarded =
+            forward(input, {described(description), tensors, extras, {}, seed, options}, saves);
+        if (saves) forwarded.results.push_back(std::move(forwarded.saved));
+        return std::move(forwarded.results);
       },
       unlocked);
   module.def(
       "layer_backward",
-      [](const Tensor& grad_output, const MaybeTensor& input, ScalarType input_dtype,
+      [](const std::vector<Tensor>& grads, const MaybeTensor& input, ScalarType input_dtype,
          const Tensor& saved, std::string_view description, const std::vector<Tensor>& tensors,
-         const MaybeMasks& masks, const MaybeTensor& seed, const Options& options,
+         const Extras& extras, const MaybeTensor& seed, const Options& options,
          const std::vector<bool>& wanted) {
-        const Gradients gradients = backward(
-            grad_output, or_absent(input), input_dtype, saved,
-            {described(description), tensors, masks, {}, seed, options}, Wanted::of(wanted, false));
+        const Gradients gradients =
+            backward(grads, or_absent(input), input_dtype, saved,
+                     {described(description), tensors, extras, {}, seed, options},
+                     Wanted::of(wanted, false));
         std::vector<Tensor> ordered(wanted.size());
         for (size_t i = 0; i < ordered.size(); ++i)
           ordered[i] = gradients.at(tag_of_argument(i, ordered.size()));

@@ -11,18 +11,44 @@
 
 namespace tileformer::layer {
 
+constexpr int kMostBlocks = 3;
+constexpr int kMostTensors = 112;
+
+// The numbers of the sites of dropout.
+constexpr int inner_site(int block) { return 2 * block; }
+constexpr int join_site(int block) { return 2 * block + 1; }
+constexpr int path_site(int block) { return 2 * kMostBlocks + block; }
+constexpr int kFirstAdapterSite = 3 * kMostBlocks;
+
+// Adds scale * dropout(x) @ down^T @ up^T to the output of one of a projection's weights.
+struct Adapter {
+  int part;
+  int down;
+  int up;
+  int64_t rank;
+  double scale;
+  double dropout;
+  int site;
+};
+
 // One or several weights of one shape on one input, whose outputs lie side by side.
 struct Projection {
   std::vector<int> weights;
-  std::vector<int> biases;  // one for each, or none
-};
+  std::vector<std::optional<int>> biases;  // one for each, or empty if none has one
+  bool transposed = false;                 // its one weight is [inputs, outputs]
+  bool frozen = false;                     // a hint that no weight will want a gradient
+  std::vector<Adapter> adapters;
 
-struct Attention {
-  int64_t heads;
-};
+  std::vector<int> present_biases() const {
+    std::vector<int> present;
+    for (const std::optional<int>& bias : biases) {
+      if (bias) present.push_back(*bias);
+    }
+    return present;
+  }
 
-struct FeedForward {
-  Activation activation;
+  // Whether its backward is expected to read its input.
+  bool learns() const { return !frozen || !adapters.empty(); }
 };
 
 struct Norm {
@@ -31,7 +57,18 @@ struct Norm {
   double eps;
 };
 
-// stream + dropout(last(inner(first(x)))), with a norm on x or on that sum.
+struct Attention {
+  int64_t heads;
+  std::optional<double> scale;
+  bool cross = false;
+  std::vector<Norm> head_norms;  // none, or the queries' and the keys'
+};
+
+struct FeedForward {
+  Activation activation;
+};
+
+// stream + drop_path(scale * dropout(last(inner(first(x))))), with a norm on x or on that sum.
 struct Block {
   Norm norm;
   Projection first;
@@ -39,6 +76,13 @@ struct Block {
   double inner_dropout;  // on the probabilities, or after the activation
   Projection last;       // of one weight
   double dropout;
+  std::optional<int> scale;
+  double drop_path;
+
+  const Attention* attention() const { return std::get_if<Attention>(&inner); }
+  bool is_cross() const { return attention() != nullptr && attention()->cross; }
+  bool is_scaled() const { return scale || drop_path != 0; }
+  bool is_adapted() const { return !first.adapters.empty() || !last.adapters.empty(); }
 };
 
 struct Description {
@@ -47,13 +91,7 @@ struct Description {
   bool batch_first;
   bool save_memory;
   std::vector<std::string> tensor_names;
-
-  bool has_dropout() const {
-    for (const Block& block : blocks) {
-      if (block.inner_dropout != 0 || block.dropout != 0) return true;
-    }
-    return false;
-  }
+  int64_t seeds;  // none without dropout
 };
 
 }  // namespace tileformer::layer

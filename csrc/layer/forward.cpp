@@ -1,8 +1,8 @@
 // The forward's plan. Each branch ends in a projection, whose bias, dropout and residual sum belong
 // to the norm that follows, or in a pre-norm layer to that GEMM's epilogue where that is faster.
+// A scaled branch has a pass of its own for them.
+#include "layer/block_attention.h"
 #include "layer/pass.h"
-#include "layer/self_attention.h"
-#include "layer/steps/projections.h"
 
 namespace tileformer::layer {
 namespace {
@@ -13,8 +13,8 @@ class Forward : Pass {
 
   Plan plan() && {
     const Buffer input =
-        planner_.given("input", kInput, problem_.tokens, problem_.width, problem_.input_dtype);
-    output_ = planner_.result("output", kOutput, problem_.tokens, problem_.width, stream_dtype_);
+        planner_.given("input", kInput, problem_.tokens(), problem_.width, problem_.input_dtype());
+    output_ = planner_.result("output", kOutput, problem_.tokens(), problem_.width, stream_dtype_);
     if (saves_) saved_ = declare_saved(planner_, problem_, Allocation::Kind::kResult, input);
     const Buffer copy = saves_input_itself(problem_) ? Buffer()
                         : layer_.norm_first          ? saved_[0].norm_input
@@ -26,7 +26,7 @@ class Forward : Pass {
     const Buffer stream =
         share_input ? operand : to_stream.of(input, layer_.norm_first ? copy : Buffer());
     to_stream.finish();
-    prepare_operands(to_branch, true);
+    prepare_operands(to_branch, nullptr);
     layer_.norm_first ? norms_before(stream) : norms_after(stream, operand);
     return std::move(planner_).finish(saves_);
   }
@@ -72,6 +72,9 @@ class Forward : Pass {
         if (try_join_in_gemm(*earlier, stream, sum,
                              size_of(branch_dtype_) + size_of(stream_dtype_))) {
           step.stream = sum;
+        } else if (layer_.blocks[earlier->block].is_scaled()) {
+          join_alone(*earlier, stream, sum);
+          step.stream = sum;
         } else {
           add_join(step, *earlier);
           step.z = sum;
@@ -85,12 +88,11 @@ class Forward : Pass {
     if (!earlier || try_join_in_gemm(*earlier, stream, output_,
                                      size_of(branch_dtype_) + 2 * size_of(stream_dtype_)))
       return;
-    apply_pointwise(planner_, operands_.at(earlier->block).join, product_of(*earlier), stream,
-                    output_);
+    join_alone(*earlier, stream, output_);
   }
 
   NormStep norm_of(int block, NormStep inputs) const {
-    inputs.weights = operands_.at(block).norm;
+    inputs.weights = operands_.at(block).norm.weights;
     inputs.statistics = saved_.at(block).norm_statistics;
     return inputs;
   }
@@ -100,42 +102,59 @@ class Forward : Pass {
     step.join = operands_.at(branch.block).join;
   }
 
+  void join_alone(const Branch& branch, const Buffer& stream, const Buffer& sum) {
+    apply_pointwise(planner_, operands_.at(branch.block).join, product_of(branch), stream, sum);
+  }
+
   bool try_join_in_gemm(const Branch& branch, const Buffer& stream, const Buffer& sum,
                         int64_t spared_bytes) {
     const BlockOperands& operands = operands_.at(branch.block);
-    return !branch.product && try_project_and_join(planner_, branch.last_input, operands.last,
-                                                   operands.join, stream, sum, spared_bytes);
+    return !branch.product && operands.last.bundles.empty() &&
+           !layer_.blocks[branch.block].is_scaled() &&
+           try_project_and_join(planner_, branch.last_input, operands.last.weight(), operands.join,
+                                stream, sum, spared_bytes);
   }
 
   Buffer product_of(const Branch& branch) {
     if (branch.product) return branch.product;
-    const Buffer product = branch_rows("branch");
-    project(planner_, branch.last_input, operands_.at(branch.block).last, {}, product);
+    const Buffer product = branch_rows("branch", saved_.at(branch.block).branch);
+    apply_linear(planner_, operands_.at(branch.block).last, branch.last_input, product);
     return product;
   }
 
   Branch branch(int block, const Buffer& input) {
-    const BlockOperands& operands = operands_.at(block);
+    if (attends(block)) return {block, attend(block, input)};
     const SavedBlock& saved = saved_.at(block);
-    if (attends(block)) {
-      SelfAttention attention(planner_, problem_, block, operands.inner.dropout);
-      const Buffer qkv =
-          attention.project_qkv(input, operands.first, operands.inner.bias, saved.qkv);
-      return {block,
-              attention.attend(qkv, {saved.context, saved.softmax, saved.dropped_probs}, false)
-                  .context};
-    }
     if (is_narrow(block)) {
-      const Buffer product = branch_rows("branch");
+      const Buffer product = branch_rows("branch", saved.branch);
       run_narrow_block(planner_, narrow_block(block, input), product);
       return {block, {}, product};
     }
     const Buffer hidden =
         rows("hidden", saved.hidden, problem_.inner_widths.at(block), branch_dtype_);
     // Unless it is saved, the backward needs the product to work it out again.
-    activate(planner_, input, operands.first, operands.inner, {hidden, saved.product_or_slope},
-             !saved.hidden);
+    const bool keeps_product = !saved.hidden && layer_.blocks[block].last.learns();
+    activate_block(block, input, {hidden, saved.product_or_slope}, keeps_product, false);
     return {block, hidden};
+  }
+
+  Buffer attend(int block, const Buffer& input) {
+    const SavedBlock& saved = saved_.at(block);
+    const std::vector<Outputs> outputs = outputs_of(layer_.blocks[block]);
+    require(!problem_.returns_keys || outputs.back().count > 1,
+            "keys that have a norm cannot be returned");
+    BlockAttention attention(planner_, problem_, block, operands_.at(block));
+    for (int i = 0; i < std::ssize(outputs); ++i) {
+      const Side side = outputs[i].side;
+      const Buffer source = side == kOwn ? input : memory();
+      const Buffer returned =
+          problem_.returns_keys && i + 1 == std::ssize(outputs)
+              ? planner_.result("keys", tag_for(kKeys, side), source.rows,
+                                outputs[i].count * problem_.width, branch_dtype_)
+              : Buffer();
+      attention.project(i, source, saved.projected.at(i), returned, false);
+    }
+    return attention.attend({saved.context, saved.softmax, saved.dropped_probs}, false).context;
   }
 
   bool saves_;

@@ -1,34 +1,30 @@
-// What a layer's forward and backward both start from: the given tensors, as each block takes them.
+// What a layer's forward and backward both start from.
 #pragma once
 
-#include "layer/saved.h"
-#include "layer/steps/gemm.h"
+#include "layer/operands.h"
 #include "layer/steps/narrow_block.h"
-#include "layer/steps/rows.h"
+#include "layer/steps/projections.h"
 
 namespace tileformer::layer {
-
-struct BlockOperands {
-  NormWeights norm;
-  Weight first;  // the weights are in the branch's dtype
-  Weight last;
-  Pointwise inner;  // the first projection's bias, and the branch's own activation and dropout
-  Pointwise join;   // the last projection's bias, and the dropout before the sum
-};
 
 class Pass {
  protected:
   explicit Pass(const Problem& problem);
 
-  // Fills `operands_`. A forward writes the casts that are saved, and a backward reads them.
-  void prepare_operands(Casts& casts, bool is_forward);
+  // Fills `operands_`, and finishes `casts`. `wanted` is null in a forward.
+  void prepare_operands(Casts& casts, const Wanted* wanted);
 
   int block_count() const { return static_cast<int>(layer_.blocks.size()); }
-  bool attends(int block) const {
-    return std::holds_alternative<Attention>(layer_.blocks[block].inner);
-  }
+  bool attends(int block) const { return layer_.blocks[block].attention() != nullptr; }
   bool is_narrow(int block) const;
   NarrowBlock narrow_block(int block, const Buffer& input) const;
+
+  // A feed-forward branch, up to its last projection. See `activate`.
+  void activate_block(int block, const Buffer& input, const Activated& results, bool keeps_product,
+                      bool is_repeat);
+
+  // In the branch's dtype.
+  Buffer memory();
 
   // `saved`, or where that is absent a temporary with a row for each token.
   Buffer rows(const char* name, const Buffer& saved, int64_t columns, DType dtype);
@@ -45,12 +41,10 @@ class Pass {
   const DType stream_dtype_;
   Planner planner_;
   Saved saved_;
-  std::array<BlockOperands, kMostBlocks> operands_;
+  std::vector<BlockOperands> operands_;
 
  private:
-  std::vector<Buffer> given(const char* name, const std::vector<int>& tensors, int64_t rows,
-                            int64_t columns);
-  Buffer given_vector(const std::optional<int>& tensor);
+  Buffer memory_;
 };
 
 }  // namespace tileformer::layer

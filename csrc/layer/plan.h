@@ -16,9 +16,10 @@
 
 namespace tileformer::layer {
 
-constexpr int kMostBuffers = 128;
+constexpr int kMostBuffers = 1024;
 constexpr int kBufferAlignment = 256;  // which cuBLASLt asks of its workspace
-constexpr int kDropoutSites = Dropout::kPurposes / Dropout::kMostDraws;
+constexpr int kSitesOfASeed = Dropout::kPurposes / Dropout::kMostDraws;
+constexpr int kDropoutSites = 128;
 
 // A contiguous matrix, which may be absent. What is not numbers counts as float32 words.
 struct Buffer {
@@ -45,6 +46,7 @@ struct Buffer {
 struct Drop {
   Dropout bits;
   Buffer seed;
+  int site = 0;  // among all of the call's seeds
 
   explicit operator bool() const { return static_cast<bool>(seed); }
 };
@@ -116,7 +118,7 @@ class Launcher {
 
   Dropout dropout(const Drop& drop) {
     if (!drop) return {};
-    if (notes_ != nullptr) notes_->dropout_sites.set(static_cast<size_t>(drop.bits.site));
+    if (notes_ != nullptr) notes_->dropout_sites.set(static_cast<size_t>(drop.site));
     Dropout dropout = drop.bits;
     dropout.seed = read<uint64_t>(drop.seed);
     return dropout;

@@ -47,7 +47,7 @@ Buffer Planner::within(int allocation, int64_t offset, const char* name, int64_t
   return buffer;
 }
 
-Drop Planner::dropout(int site, double rate, const Buffer& seed) {
+Drop Planner::dropout(int site, double rate, const Buffer& seeds) {
   const bool is_probability = rate >= 0 && rate <= 1;
   if (!is_probability) {
     throw std::invalid_argument(
@@ -55,9 +55,11 @@ Drop Planner::dropout(int site, double rate, const Buffer& seed) {
         std::to_string(rate));
   }
   if (rate == 0) return {};
-  require(site < kDropoutSites, "a layer has more sites of dropout than have bits of their own");
-  require(static_cast<bool>(seed), "dropout needs a seed");
-  return {Dropout::with_rate(rate, nullptr, static_cast<DropoutSite>(site)), seed};
+  require(static_cast<bool>(seeds), "dropout needs a seed");
+  require(site < kDropoutSites && site < kSitesOfASeed * std::max<int64_t>(seeds.rows, 1),
+          "a layer has more sites of dropout than have bits of their own");
+  return {Dropout::with_rate(rate, nullptr, static_cast<DropoutSite>(site % kSitesOfASeed)),
+          seeds.part(site / kSitesOfASeed, 1), site};
 }
 
 void Planner::add(const char* name, std::function<void(Launcher&)> run) {

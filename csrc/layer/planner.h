@@ -46,8 +46,9 @@ class Planner {
   Buffer within(int allocation, int64_t offset, const char* name, int64_t rows, int64_t columns,
                 DType dtype);
 
-  // `site` counts from 0 in each call. Its mask is shared by every step that names it.
-  static Drop dropout(int site, double rate, const Buffer& seed);
+  // `site` counts from 0 in each call. Its mask is shared by every step that names it. `seeds` has
+  // a row for each kSitesOfASeed of them.
+  static Drop dropout(int site, double rate, const Buffer& seeds);
 
   void add(const char* name, std::function<void(Launcher&)> run);
 

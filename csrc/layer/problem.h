@@ -1,6 +1,7 @@
 // All that a layer's plans depend on. Equal problems have equal plans.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 
@@ -9,46 +10,92 @@
 
 namespace tileformer::layer {
 
-constexpr int kMostBlocks = kDropoutSites / 2;
-constexpr int kMostTensors = 16;
+// The tokens that attention takes its keys from: the layer's own, or the memory's.
+enum Side : uint8_t { kOwn, kOfMemory, kSideCount };
+
+inline Side side_of(const Block& block) { return block.is_cross() ? kOfMemory : kOwn; }
 
 // The tags of a plan's allocations. Those below kMostTensors are the description's tensors if they
 // are given, and their gradients if they are results. A projection's parts have one gradient, under
-// the first part's tag.
+// the first part's tag. "By side" is the first of one for each.
 enum Tag : uint8_t {
   kInput = kMostTensors,  // or its gradient
   kOutput,                // likewise
   kSaved,
   kSeed,
-  kStarts,
-  kScoreGradient,  // from materialised attention, in place of the masks' own
-  kFirstMask,      // or its gradient
-  kTagCount = kFirstMask + kMaskCount
+  kStarts,                                   // by side
+  kKeys = kStarts + kSideCount,              // by side: those that are returned, or their gradient
+  kScoreGradient = kKeys + kSideCount,       // by side: materialised attention's, for the masks'
+  kFirstMask = kScoreGradient + kSideCount,  // or its gradient
+  kMemory = kFirstMask + kSideCount * kMaskCount,  // likewise
+  kTagCount
 };
 
+constexpr int tag_for(Tag first, Side side) { return int{first} + int{side}; }
+constexpr int mask_tag(Side side, int mask) { return kFirstMask + side * kMaskCount + mask; }
+
+// A side's tokens, and how attention sees them.
+struct Tokens {
+  int64_t count = 0;
+  int64_t length = 0;  // the longest, if they are packed
+  DType dtype = DType::kFloat32;
+  bool causal = false;
+  std::array<std::optional<MaskLayout>, kMaskCount> masks;
+
+  bool operator==(const Tokens&) const = default;
+};
+
+// What one GEMM of a block's first projection gives, as `count` of its equal shares from `first`.
+struct Outputs {
+  int first;
+  int count;
+  int shares;  // three for attention
+  Side side;
+
+  bool has(const Projection& projection, int part) const {
+    return projection.weights.size() == 1 || (part >= first && part < first + count);
+  }
+};
+
+constexpr int kMostOutputs = 3;
+
+// Queries, keys and values come together, unless their inputs differ or a norm needs them apart.
+inline std::vector<Outputs> outputs_of(const Block& block) {
+  const Attention* attention = block.attention();
+  if (attention == nullptr) return {{0, 1, 1, kOwn}};
+  const Side side = side_of(block);
+  if (!attention->head_norms.empty()) return {{0, 1, 3, kOwn}, {1, 1, 3, side}, {2, 1, 3, side}};
+  if (attention->cross) return {{0, 1, 3, kOwn}, {1, 2, 3, side}};
+  return {{0, 3, 3, kOwn}};
+}
+
 struct Problem {
-  int64_t tokens = 0;
   int64_t batch = 0;
-  int64_t length = 0;   // the longest, for packed tokens
-  bool packed = false;  // if so, positions in the masks count within each sequence
+  bool packed = false;  // on both sides; if so, positions in the masks count within each sequence
+  std::array<Tokens, kSideCount> sides;
   int64_t width = 0;
   std::array<int64_t, kMostBlocks> inner_widths{};  // the inputs of each block's last projection
   std::shared_ptr<const Description> description;
-  DType input_dtype = DType::kFloat32;
   std::optional<DType> autocast;
   std::array<DType, kMostTensors> dtypes{};
   AttentionKind attention = AttentionKind::kMaterialised;
-  bool causal = false;
-  std::array<std::optional<MaskLayout>, kMaskCount> masks;
+  bool returns_keys = false;  // each attention's last outputs, which hold its keys and values
   Gpu gpu;
 
-  // Of the GEMMs' operands.
-  DType branch_dtype() const { return autocast.value_or(input_dtype); }
+  int64_t tokens() const { return sides[kOwn].count; }
+  DType input_dtype() const { return sides[kOwn].dtype; }
 
-  // Autocast runs norms in float32, and a sum takes the wider of its terms' types.
+  // Of the GEMMs' operands.
+  DType branch_dtype() const { return autocast.value_or(input_dtype()); }
+
+  // Autocast runs norms in float32, and a sum or a product takes the wider of its terms' types.
   DType stream_dtype() const {
-    const bool stays = !autocast || (description->norm_first && *autocast == input_dtype);
-    return stays ? input_dtype : DType::kFloat32;
+    if (!autocast) return input_dtype();
+    const bool stays = description->norm_first && *autocast == input_dtype() &&
+                       std::ranges::all_of(description->blocks, [&](const Block& block) {
+                         return !block.scale || dtypes.at(*block.scale) == *autocast;
+                       });
+    return stays ? input_dtype() : DType::kFloat32;
   }
 
   bool is_mixed() const { return branch_dtype() != stream_dtype(); }
@@ -56,21 +103,22 @@ struct Problem {
 
   // Of a block's first projection.
   int64_t outputs_of_first(int block) const {
-    const bool attends = std::holds_alternative<Attention>(description->blocks[block].inner);
-    return inner_widths.at(block) * (attends ? 3 : 1);
+    return inner_widths.at(block) * (description->blocks[block].attention() != nullptr ? 3 : 1);
   }
 
   bool operator==(const Problem&) const = default;
 };
 
-// A layer's `count` arguments are its input, its tensors, and both masks.
+// A layer's `count` arguments are its input, its tensors, and these: the masks and the memory.
+constexpr size_t kExtraCount = kTagCount - kFirstMask;
+
 constexpr size_t tag_of_argument(size_t index, size_t count) {
   if (index == 0) return kInput;
-  return index + kMaskCount < count ? index - 1 : kTagCount - (count - index);
+  return index + kExtraCount < count ? index - 1 : kTagCount - (count - index);
 }
 
 struct Wanted {
-  std::bitset<kTagCount> gradients;  // by tag
+  std::bitset<kTagCount> gradients;  // by tag; for returned keys, whether theirs is given
   bool spends_saved = false;         // nobody will read the saved tensors again
 
   static Wanted of(const std::vector<bool>& by_argument, bool spends_saved) {
@@ -80,7 +128,9 @@ struct Wanted {
     return wanted;
   }
 
-  bool any_mask() const { return gradients[kFirstMask] || gradients[kFirstMask + 1]; }
+  bool any_mask(Side side) const {
+    return gradients[mask_tag(side, 0)] || gradients[mask_tag(side, 1)];
+  }
   bool operator==(const Wanted&) const = default;
 };
 

@@ -1,6 +1,6 @@
 #include "layer/run.h"
 
-#include <array>
+#include <vector>
 
 #include "layer/replay.h"
 
@@ -9,14 +9,15 @@ namespace {
 
 class Run {
  public:
-  Run(const Plan& plan, Memory& memory) : plan_(plan), memory_(memory) {
-    require(plan.allocations.size() <= bases_.size(), "a plan has too many allocations");
+  Run(const Plan& plan, Memory& memory)
+      : plan_(plan), memory_(memory), bases_(plan.allocations.size()) {
     acquire_for(0);
   }
 
-  std::span<char* const> allocations() const { return {bases_.data(), plan_.allocations.size()}; }
+  std::span<char* const> allocations() const { return bases_; }
 
   void launch(const Queue& queue) {
+    buffers_.resize(plan_.places.size());
     Launcher launcher(buffers_, queue);
     locate_buffers();
     for (int step = 0; step < static_cast<int>(plan_.steps.size()); ++step) {
@@ -54,8 +55,8 @@ class Run {
 
   const Plan& plan_;
   Memory& memory_;
-  std::array<char*, kMostBuffers> bases_{};
-  std::array<char*, kMostBuffers> buffers_{};
+  std::vector<char*> bases_;
+  std::vector<char*> buffers_;
 };
 
 }  // namespace

@@ -15,7 +15,7 @@ enum class Rows : uint8_t {
   kFixed,
   kTokens,
   kPositions,  // the batch times the length, which for packed tokens is more
-  kScores,     // likewise, for each of `count` heads; the columns are the keys
+  kScores,     // the layer's positions, for each of `count` heads; the columns are the keys
 };
 
 // With `save_memory`, they go in this order until enough has gone.
@@ -23,22 +23,23 @@ enum class Recomputed : uint8_t { kCheaply, kByAttention, kByProjection, kNever 
 
 struct Candidate {
   const char* name;
-  int block;
-  Buffer SavedBlock::*slot;
-  Rows rows;
-  int64_t count;  // of rows, or of rows for each of those
+  Buffer* slot;
   int64_t columns;
   DType dtype;
-  Recomputed recomputed;
+  Recomputed recomputed = Recomputed::kNever;
+  Rows rows = Rows::kTokens;
+  int64_t count = 1;  // of rows, or of rows for each of those
+  Side side = kOwn;   // whose tokens, positions or keys
 
   int64_t bytes_for_each() const { return count * columns * size_of(dtype); }
 };
 
 class Candidates {
  public:
-  explicit Candidates(const Problem& problem) : p_(problem), branch_(problem.branch_dtype()) {
-    for (block_ = 0; block_ < static_cast<int>(p_.description->blocks.size()); ++block_)
-      add_block();
+  // Their slots are those of `saved`.
+  Candidates(const Problem& problem, Saved& saved) : p_(problem), branch_(problem.branch_dtype()) {
+    for (int block = 0; block < std::ssize(p_.description->blocks); ++block)
+      add_block(block, saved.at(block));
     if (p_.description->save_memory) drop_recomputable_tensors();
   }
 
@@ -48,73 +49,90 @@ class Candidates {
   }
 
  private:
-  void add(const char* name, Buffer SavedBlock::*slot, int64_t columns, DType dtype,
-           Recomputed recomputed = Recomputed::kNever, Rows rows = Rows::kTokens,
-           int64_t count = 1) {
-    all_.push_back({name, block_, slot, rows, count, columns, dtype, recomputed});
-  }
+  void add(const Candidate& candidate) { all_.push_back(candidate); }
 
-  void add_block() {
-    const Block& block = p_.description->blocks[block_];
-    const int64_t inner = p_.inner_widths.at(block_);
-    const auto* attention = std::get_if<Attention>(&block.inner);
-    const bool narrow = attention == nullptr && is_narrow(p_.gpu, branch_, p_.width, inner);
+  void add_block(int index, SavedBlock& saved) {
+    const Block& block = p_.description->blocks[index];
+    const int64_t inner = p_.inner_widths.at(index);
+    const bool narrow = suits_narrow_kernels(p_, index);
     has_narrow_block_ |= narrow;
 
-    const bool norm_first = p_.description->norm_first, follows_norm = norm_first || block_ > 0;
-    if (norm_first) add("norm input", &SavedBlock::norm_input, p_.width, p_.stream_dtype());
-    add("branch input", &SavedBlock::branch_input, p_.width, branch_,
-        follows_norm && !narrow ? Recomputed::kCheaply : Recomputed::kNever);
-    if (!norm_first) add("norm input", &SavedBlock::norm_input, p_.width, p_.stream_dtype());
-    add("norm statistics", &SavedBlock::norm_statistics, norm_statistics_width(), DType::kFloat32);
-    add_cast(block.first, &SavedBlock::first_weight, p_.outputs_of_first(block_), p_.width);
-    add_cast(block.last, &SavedBlock::last_weight, p_.width, inner);
+    const bool norm_first = p_.description->norm_first;
+    const Candidate norm_input{"norm input", &saved.norm_input, p_.width, p_.stream_dtype()};
+    if (norm_first) add(norm_input);
+    // A norm's backward can write this one again. So it also makes way for a scaled branch.
+    if (narrow || (!norm_first && index == 0)) {
+      add({"branch input", &saved.branch_input, p_.width, branch_});
+    } else if (block.first.learns() && !block.scale) {
+      add({"branch input", &saved.branch_input, p_.width, branch_, Recomputed::kCheaply});
+    }
+    if (!norm_first) add(norm_input);
+    add({"norm statistics", &saved.norm_statistics, norm_statistics_width(), DType::kFloat32});
+    if (block.scale) add({"branch", &saved.branch, p_.width, branch_});
+    add_cast(block.first, &saved.first_weight, p_.outputs_of_first(index), p_.width);
+    add_cast(block.last, &saved.last_weight, p_.width, inner);
+    const std::vector<Outputs> outputs = outputs_of(block);
+    for (size_t i = 0; i < outputs.size(); ++i)
+      add_reduced(block.first, outputs[i], &saved.first_reduced.at(i));
+    add_reduced(block.last, {0, 1, 1, kOwn}, &saved.last_reduced);
 
-    if (attention != nullptr)
-      return add_attention(attention->heads, inner, block.inner_dropout > 0);
+    if (block.attention() != nullptr) return add_attention(block, inner, saved);
     const bool gated = std::get<FeedForward>(block.inner).activation == Activation::kRelu;
     if (narrow) {
-      if (gated) add("gates", &SavedBlock::gates, gate_words(inner), DType::kFloat32);
+      if (gated) add({"gates", &saved.gates, gate_words(inner), DType::kFloat32});
       return;
     }
-    add("hidden", &SavedBlock::hidden, inner, branch_,
-        gated ? Recomputed::kByProjection : Recomputed::kCheaply);
-    if (!gated)
-      add("product or slope", &SavedBlock::product_or_slope, inner, branch_,
-          Recomputed::kByProjection);
+    if (gated) return add({"hidden", &saved.hidden, inner, branch_, Recomputed::kByProjection});
+    if (block.last.learns()) add({"hidden", &saved.hidden, inner, branch_, Recomputed::kCheaply});
+    add({"product or slope", &saved.product_or_slope, inner, branch_, Recomputed::kByProjection});
   }
 
-  // Weights that are only joined are joined again, which takes no longer than a cast.
-  void add_cast(const Projection& projection, Buffer SavedBlock::*slot, int64_t rows,
-                int64_t columns) {
+  // Weights that are only joined or transposed are so again, which takes no longer than a cast.
+  void add_cast(const Projection& projection, Buffer* slot, int64_t rows, int64_t columns) {
     const bool is_cast =
         std::ranges::any_of(projection.weights, [&](int w) { return p_.dtypes.at(w) != branch_; });
     if (is_cast)
-      add("cast weight", slot, columns, branch_, Recomputed::kCheaply, Rows::kFixed, rows);
+      add({"cast weight", slot, columns, branch_, Recomputed::kCheaply, Rows::kFixed, rows});
   }
 
-  void add_attention(int64_t heads, int64_t inner, bool drops) {
-    // Whatever their share, the scores outgrow the rest at some length.
+  void add_reduced(const Projection& projection, const Outputs& outputs, Buffer* slot) {
+    int64_t ranks = 0;
+    for (const Adapter& adapter : projection.adapters)
+      ranks += outputs.has(projection, adapter.part) ? adapter.rank : 0;
+    if (ranks > 0)
+      add({"reduced input", slot, ranks, branch_, Recomputed::kNever, Rows::kTokens, 1,
+           outputs.side});
+  }
+
+  void add_attention(const Block& block, int64_t inner, SavedBlock& saved) {
+    // Whatever their share, the scores and the memory's keys outgrow the rest at some length.
     const Recomputed results = p_.is_tiled() ? Recomputed::kByAttention : Recomputed::kCheaply;
-    add("qkv", &SavedBlock::qkv, 3 * inner, branch_, Recomputed::kNever,
-        p_.is_tiled() ? Rows::kTokens : Rows::kPositions);
-    add("context", &SavedBlock::context, inner, branch_, results);
-    if (p_.is_tiled()) {
-      return add("softmax statistics", &SavedBlock::softmax, softmax_statistics_width(),
-                 DType::kFloat32, results, Rows::kTokens, heads);
+    Buffer* slot = saved.projected.data();
+    for (const Outputs& outputs : outputs_of(block)) {
+      add({"qkv", slot++, outputs.count * inner, branch_,
+           outputs.side == kOwn ? Recomputed::kNever : Recomputed::kCheaply,
+           p_.is_tiled() ? Rows::kTokens : Rows::kPositions, 1, outputs.side});
     }
-    add("probabilities", &SavedBlock::softmax, 1, branch_, results, Rows::kScores, heads);
-    if (drops)
-      add("dropped probabilities", &SavedBlock::dropped_probs, 1, branch_, results, Rows::kScores,
-          heads);
+    add({"context", &saved.context, inner, branch_, results});
+    const int64_t heads = block.attention()->heads;
+    if (p_.is_tiled()) {
+      return add({"softmax statistics", &saved.softmax, softmax_statistics_width(), DType::kFloat32,
+                  results, Rows::kTokens, heads});
+    }
+    const Side side = side_of(block);
+    add({"probabilities", &saved.softmax, 1, branch_, results, Rows::kScores, heads, side});
+    if (block.inner_dropout > 0) {
+      add({"dropped probabilities", &saved.dropped_probs, 1, branch_, results, Rows::kScores, heads,
+           side});
+    }
   }
 
-  // By the bytes for each token. All others go anyway, and only raise the share.
+  // By the bytes for each of the layer's tokens. All others go anyway, and only raise the share.
   void drop_recomputable_tensors() {
     const auto spares_enough = [&](Recomputed also) {
       int64_t spared = 0, total = 0;
       for (const Candidate& c : all_) {
-        if (c.rows == Rows::kFixed || c.rows == Rows::kScores) continue;
+        if (c.rows == Rows::kFixed || c.rows == Rows::kScores || c.side != kOwn) continue;
         total += c.bytes_for_each();
         if (c.recomputed == Recomputed::kCheaply || c.recomputed == also)
           spared += c.bytes_for_each();
@@ -133,54 +151,63 @@ class Candidates {
 
   const Problem& p_;
   DType branch_;
-  int block_ = 0;
   bool has_narrow_block_ = false;  // which recomputes its hidden activations anyway
   std::vector<Candidate> all_;
 };
 
 Buffer shape_of(const Candidate& c, const Problem& p) {
+  const Tokens& tokens = p.sides.at(c.side);
+  if (c.rows == Rows::kScores)
+    return {-1, p.batch * p.sides[kOwn].length * c.count, score_pitch(tokens.length), c.dtype};
   const int64_t each = c.rows == Rows::kFixed    ? 1
-                       : c.rows == Rows::kTokens ? p.tokens
-                                                 : p.batch * p.length;
-  return {-1, each * c.count, c.rows == Rows::kScores ? score_pitch(p.length) : c.columns, c.dtype};
+                       : c.rows == Rows::kTokens ? tokens.count
+                                                 : p.batch * tokens.length;
+  return {-1, each * c.count, c.columns, c.dtype};
 }
 
 }  // namespace
 
+bool suits_narrow_kernels(const Problem& problem, int block) {
+  const Block& b = problem.description->blocks[block];
+  return b.attention() == nullptr && !b.is_adapted() && !b.first.transposed && !b.last.transposed &&
+         is_narrow(problem.gpu, problem.branch_dtype(), problem.width,
+                   problem.inner_widths.at(block));
+}
+
 bool saves_input_itself(const Problem& problem) {
   const bool norm_first = problem.description->norm_first;
-  return problem.input_dtype == (norm_first ? problem.stream_dtype() : problem.branch_dtype());
+  return problem.input_dtype() == (norm_first ? problem.stream_dtype() : problem.branch_dtype());
 }
 
 SavedSize saved_size(const Problem& problem) {
   SavedSize size;
-  const Candidates candidates(problem);
+  Saved unused;
+  const Candidates candidates(problem, unused);
   for (const Candidate& c : candidates.kept()) {
     size.fixed += kBufferAlignment;
     (c.rows == Rows::kFixed    ? size.fixed
-     : c.rows == Rows::kScores ? size.for_each_score
-                               : size.for_each_token) += c.bytes_for_each();
+     : c.rows == Rows::kScores ? size.for_each_score.at(c.side)
+                               : size.for_each_token.at(c.side)) += c.bytes_for_each();
   }
   return size;
 }
 
 Saved declare_saved(Planner& planner, const Problem& problem, Allocation::Kind kind,
                     const Buffer& input) {
-  const Candidates candidates(problem);
+  Saved saved;
+  const Candidates candidates(problem, saved);
   int64_t bytes = 0;  // with room to align each, so that the sum is as saved_size has it
   for (const Candidate& c : candidates.kept())
     bytes += shape_of(c, problem).bytes() + kBufferAlignment;
   const int allocation = planner.add_allocation(kind, kSaved, bytes);
 
-  Saved saved;
   if (saves_input_itself(problem)) {
     (problem.description->norm_first ? saved[0].norm_input : saved[0].branch_input) = input;
   }
   int64_t offset = 0;
   for (const Candidate& c : candidates.kept()) {
     const Buffer shape = shape_of(c, problem);
-    saved.at(c.block).*c.slot =
-        planner.within(allocation, offset, c.name, shape.rows, shape.columns, shape.dtype);
+    *c.slot = planner.within(allocation, offset, c.name, shape.rows, shape.columns, shape.dtype);
     offset += round_up(shape.bytes(), kBufferAlignment);
   }
   return saved;

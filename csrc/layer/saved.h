@@ -7,6 +7,9 @@
 
 namespace tileformer::layer {
 
+// One for each of `outputs_of(block)`.
+using Projected = std::array<Buffer, kMostOutputs>;
+
 // Each is absent unless it is kept.
 struct SavedBlock {
   Buffer first_weight;  // these two are casts
@@ -14,26 +17,33 @@ struct SavedBlock {
   Buffer branch_input;
   Buffer norm_input;
   Buffer norm_statistics;
-  Buffer qkv;  // by token, or for materialised attention by head
+  Projected first_reduced;  // these two are as in Linear
+  Buffer last_reduced;
+  Projected projected;  // attention's: by token, or if it is materialised by head
   Buffer context;
   Buffer softmax;  // the statistics, or the probabilities
   Buffer dropped_probs;
   Buffer hidden;
   Buffer product_or_slope;
   Buffer gates;
+  Buffer branch;  // before its bias, for a scale's gradient
 };
 
 using Saved = std::array<SavedBlock, kMostBlocks>;
+
+// Whether a feed-forward block is one kernel, which saves none of its hidden activations.
+bool suits_narrow_kernels(const Problem& problem, int block);
 
 // Where the first block takes the input as it is, it is saved by itself, and not as a copy. The
 // copy would be the first thing in the allocation.
 bool saves_input_itself(const Problem& problem);
 
-// bytes = fixed + for_each_token * tokens + for_each_score * tokens * score_pitch(length)
+// bytes = fixed + the sum over both sides of
+//     for_each_token * its tokens + for_each_score * the layer's tokens * score_pitch(its length)
 struct SavedSize {
   int64_t fixed = 0;
-  int64_t for_each_token = 0;
-  int64_t for_each_score = 0;  // of all heads
+  std::array<int64_t, kSideCount> for_each_token{};
+  std::array<int64_t, kSideCount> for_each_score{};  // of all heads
 };
 
 // For tokens that are not packed.

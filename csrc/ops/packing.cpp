@@ -24,7 +24,6 @@ ScoreMask describe(const Tensor& padding, bool true_keeps) {
 
 // Attention hands out its work in this order.
 void put_longest_first(std::span<int32_t> order, std::span<const SequenceCensus> census) {
-  std::iota(order.begin(), order.end(), 0);
   if (order.size() > tuning::kMostSortedSequences) return;
   std::stable_sort(order.begin(), order.end(),
                    [&](int32_t a, int32_t b) { return census[a].length > census[b].length; });
@@ -54,7 +53,7 @@ MoveParams describe_move(const Tensor& padded, const Tensor& packed, const Packi
 
 }  // namespace
 
-PackingPlan plan_packing(const Tensor& padding, bool true_keeps) {
+PackingPlan plan_packing(const Tensor& padding, bool true_keeps, bool sorts) {
   const OpScope scope(padding);
   const int64_t batch = padding.size(0);
   const int64_t length = padding.size(3);
@@ -77,7 +76,8 @@ PackingPlan plan_packing(const Tensor& padding, bool true_keeps) {
   const std::span starts(lists.data_ptr<int32_t>(), batch + 1);
   const std::span first_rows(starts.data() + batch + 1, batch);
   const std::span order(first_rows.data() + batch, batch);
-  put_longest_first(order, census);
+  std::iota(order.begin(), order.end(), 0);
+  if (sorts) put_longest_first(order, census);
   for (size_t place = 0; place < order.size(); ++place) {
     const SequenceCensus& sequence = census[order[place]];
     first_rows[order[place]] = starts[place];

@@ -20,8 +20,8 @@ struct PackingPlan {
   bool true_keeps = false;  // what True means in a bool mask
 };
 
-// Waits for the device, once.
-PackingPlan plan_packing(const Tensor& padding, bool true_keeps);
+// Waits for the device, once. Unless it `sorts`, the sequences keep their order.
+PackingPlan plan_packing(const Tensor& padding, bool true_keeps, bool sorts);
 
 // From [batch, length, width], or [length, batch, width], to [1, tokens, width]. Given the mask, it
 // notes the sequences that no longer fit the plan.

@@ -111,9 +111,9 @@ void check_dtype(const Tensor& tensor, const char* name, ScalarType dtype) {
               " has dtype ", tensor.scalar_type(), ", but must have the input's dtype, ", dtype);
 }
 
-Tensor draw_seed(const Tensor& like) {
+Tensor draw_seed(const Tensor& like, int64_t count) {
   const OpScope scope(like);
-  return allocate({1}, at::kLong).random_();
+  return allocate({count}, at::kLong).random_();
 }
 
 }  // namespace tileformer

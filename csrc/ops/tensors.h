@@ -94,7 +94,7 @@ void check_device(const Tensor& tensor, const char* name);
 void check_shape(const Tensor& tensor, const char* name, at::IntArrayRef sizes);
 void check_dtype(const Tensor& tensor, const char* name, ScalarType dtype);
 
-// One int64 from the generator of `like`'s device, on that device.
-Tensor draw_seed(const Tensor& like);
+// int64 from the generator of `like`'s device, on that device.
+Tensor draw_seed(const Tensor& like, int64_t count = 1);
 
 }  // namespace tileformer

@@ -6,9 +6,20 @@ import pytest
 import torch
 
 from support.layers import PRECISIONS
-from support.plans import inner_widths, random_description
+from support.plans import can_pack, can_return_keys, inner_widths, random_description
 from tileformer import _C
-from tileformer._blocks.description import Attention, from_text, to_text
+from tileformer._blocks.description import (
+    Block,
+    Description,
+    FeedForward,
+    Norm,
+    Projection,
+    active_sites,
+    adapters,
+    attentions,
+    from_text,
+    to_text,
+)
 
 GPUS = {80: 108, 86: 82, 90: 132, 120: 170}  # multiprocessors, by compute capability
 
@@ -21,19 +32,28 @@ def random_case(seed, capability):
     dtype, autocast = draw.choice([*PRECISIONS.values()])
     has_hopper = capability == 90 and (autocast or dtype) != torch.float32
     kind = draw.choice(["portable", "materialised", *["hopper"] * 2 * has_hopper])
-    options = _C.LayerOptions(kind, draw.random() < 0.3, False, autocast, length)
-    packed = draw.choice([None, None, length + (batch - 1) * length // 2])
+    lengths = length, draw.choice([length, 5, 1500])
+    causal, returns_keys = draw.random() < 0.3, can_return_keys(description) and draw.random() < 0.3
+    options = _C.LayerOptions(kind, causal, False, False, autocast, returns_keys, lengths)
+    packed = [n + (batch - 1) * n // 2 for n in lengths]
+    packed = draw.choice([None, None, packed]) if can_pack(description) else None
     masks = draw.randint(1 if packed and kind == "materialised" else 0, 2)
+    dtypes = dict.fromkeys(shapes, dtype)
+    for adapter in adapters(description) if draw.random() < 0.5 else ():
+        dtypes[adapter.down] = dtypes[adapter.up] = torch.float32
     problem = _C.Problem(
-        *(to_text(description), (batch, length, width), inner_widths(description, shapes)),
-        *(dtype, [dtype] * len(shapes), options, capability, GPUS[capability], masks, packed),
+        *(to_text(description), (batch, *lengths, width), inner_widths(description, shapes)),
+        *(dtype, [*dtypes.values()], options, capability, GPUS[capability], masks, packed),
     )
-    attends = any(isinstance(block.branch, Attention) for block in description.blocks)
-    share = draw.choice([1, 1, 0.2])
+    sides = {attention.cross for attention in attentions(description)}
+    share = draw.choice([1, 1, 0.2, 0.03])
     wanted = [draw.random() < share for _ in range(1 + len(shapes))]
     wanted[draw.randrange(len(wanted))] = True
-    wanted += [attends and masks > m and draw.random() < 0.5 for m in range(2)]
-    return description, problem, wanted, (batch, length, packed)
+    wanted += [
+        s in sides and masks > m and draw.random() < share / 2 for s in (0, 1) for m in (0, 1)
+    ]
+    wanted += [True in sides and draw.random() < share]
+    return description, problem, wanted, (batch, lengths, packed)
 
 
 def faults(steps, buffers, allocations):
@@ -110,8 +130,7 @@ def test_the_backward_reads_only_saved_bytes_that_the_forward_left(capability):
 def test_each_dropout_has_a_site_of_its_own(capability):
     for seed in range(300):
         description, problem, wanted, _ = random_case(seed, capability)
-        rates = [r for block in description.blocks for r in (block.branch.dropout, block.dropout)]
-        sites = [site for site, rate in enumerate(rates) if rate]
+        sites = sorted(active_sites(description))
         assert sorted(sites_of(problem.plan_forward(True))) == sites, seed
         assert set(sites_of(problem.plan_backward(wanted, True))) <= set(sites), seed
 
@@ -119,15 +138,35 @@ def test_each_dropout_has_a_site_of_its_own(capability):
 @pytest.mark.parametrize("capability", GPUS)
 def test_a_graph_can_tell_the_saved_size(capability):
     for seed in range(300):
-        _, problem, _, (batch, length, packed) = random_case(seed, capability)
+        _, problem, _, (batch, lengths, packed) = random_case(seed, capability)
         fixed, for_each_token, for_each_score = problem.saved_size()
-        expected = fixed + batch * length * (
-            for_each_token + for_each_score * _C.score_pitch(length)
+        expected = fixed + batch * sum(
+            length * for_each_token[side]
+            + lengths[0] * _C.score_pitch(length) * for_each_score[side]
+            for side, length in enumerate(lengths)
         )
         sizes = [
             size for _, is_saved, size, *_ in problem.plan_forward(True).allocations() if is_saved
         ]
         assert packed or sizes == [expected], seed
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_frozen_weights_cost_neither_saved_bytes_nor_products(norm_first):
+    def plans(frozen):
+        up, down = (Projection((name,), (), frozen=frozen) for name in ("up", "down"))
+        blocks = (Block(Norm(None, None, 1e-5), FeedForward(up, "gelu", 0.0, down), 0.0),)
+        text, dtype = to_text(Description(blocks, norm_first, True, False)), torch.bfloat16
+        options = _C.LayerOptions("hopper", False, False, False, None, False, (0, 0))
+        problem = _C.Problem(
+            text, (8, 512, 0, 768), [3072], dtype, [dtype] * 2, options, 90, 132, 0, None
+        )
+        steps = problem.plan_backward([True, *[not frozen] * 2, *[False] * 5], True).steps()
+        return problem.saved_size()[1][0], sum("GEMM" in name for name, *_ in steps)
+
+    (learning_bytes, learning_products), (frozen_bytes, frozen_products) = map(plans, (False, True))
+    assert learning_bytes - frozen_bytes == 2 * (3072 + 768 * norm_first)
+    assert (learning_products, frozen_products) == (4, 2)
 
 
 def test_a_planted_fault_is_caught():

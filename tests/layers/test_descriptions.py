@@ -8,11 +8,18 @@ import torch
 from support import replay
 from support.accuracy import assert_accurate, differentiate
 from support.layers import PRECISIONS
-from support.plans import random_description
+from support.plans import can_pack, can_return_keys, random_description
 from tileformer._blocks.call import Layers
-from tileformer._blocks.description import Attention, FeedForward, projections, to_text
+from tileformer._blocks.description import (
+    FeedForward,
+    adapters,
+    attentions,
+    projections,
+    seed_count,
+    to_text,
+)
 from tileformer._blocks.reference import Reference
-from tileformer._ops.masks import Masks
+from tileformer._ops.masks import Masks, Memory, Sequences
 
 pytestmark = pytest.mark.gpu
 
@@ -28,52 +35,91 @@ def smooth(description):
     return description._replace(blocks=tuple(blocks))
 
 
-@pytest.mark.parametrize("seed", range(96))
+def judged_together(description):
+    """A bias on the keys has no gradient but rounding. The last of each group has a real one."""
+    groups = [[*filter(None, p.biases)] for p in projections(description)]
+    for attention in attentions(description):
+        groups.append([norm.bias for norm in attention.head_norms[::-1] if norm.bias])
+    return [names for names in groups if len(names) > 1]
+
+
+def random_side(draw, batch, width, batch_first, *, packs, true_keeps):
+    """Tokens, their masks, and their sequences."""
+    length, causal = draw.choice([37, 200]), draw.random() < 0.3
+    if packs:
+        lengths = [length, *(draw.randint(0, length) for _ in range(batch - 1))]
+        starts = torch.tensor([0, *lengths], device="cuda").cumsum(0).int()
+        tokens = torch.randn(1, sum(lengths), width, device="cuda")
+        return tokens, Masks(None, None, causal, true_keeps), Sequences(starts, length)
+    sizes = (batch, length) if batch_first else (length, batch)
+    hidden = draw.choice([None, torch.rand(batch, 1, 1, length, device="cuda") < 0.5])
+    return torch.randn(*sizes, width, device="cuda"), Masks(hidden, None, causal, true_keeps), None
+
+
+@pytest.mark.parametrize("seed", range(320))
 def test_a_random_description(seed):
     draw = random.Random(seed)
-    heads, head_size = draw.choice([2, 6]), draw.choice([20, 32, 64])
-    width, batch, length = heads * head_size, draw.choice([3, 16]), draw.choice([37, 200])
+    heads, head_size = draw.choice([2, 3, 6]), draw.choice([7, 20, 32, 64, 64])
+    width, batch = heads * head_size, draw.choice([3, 16])
     description, shapes = random_description(draw, width, heads, draw.choice([100, 512]))
     description, (dtype, autocast) = smooth(description), draw.choice([*PRECISIONS.values()])
     has_hopper = torch.cuda.get_device_capability() == (9, 0) and (autocast or dtype).itemsize == 2
     kind = draw.choice(["portable", "materialised", *["hopper"] * 2 * has_hopper])
-    hidden = torch.rand(batch, 1, 1, length, device="cuda") < 0.5
-    masks = Masks(draw.choice([None, hidden]), None, draw.random() < 0.3, draw.random() < 0.5)
+    packs, true_keeps = can_pack(description) and draw.random() < 0.3, draw.random() < 0.5
+    returns_keys = can_return_keys(description) and draw.random() < 0.3
+    (x, masks, sequences), memory = (
+        random_side(draw, batch, width, description.batch_first, packs=packs, true_keeps=true_keeps)
+        for _ in range(2)
+    )
 
-    sizes = (batch, length) if description.batch_first else (length, batch)
-    values = {"input": torch.randn(*sizes, width, device="cuda")}
+    values, along = {"input": x}, int(description.batch_first)
     for name, shape in shapes.items():
         values[name] = torch.randn(shape, device="cuda") * (shape[-1] ** -0.5 if shape[1:] else 0.7)
-    frozen = set(draw.sample([*values], draw.choice([0, 0, len(values) // 2])))
-    if seed % 3 == 0 and any(isinstance(block.branch, Attention) for block in description.blocks):
-        values["bias"] = torch.randn(1, draw.choice([1, heads]), length, length, device="cuda")
-    # A key's bias has no gradient but rounding, so it is judged with the query's and the value's.
-    biases = [p.biases for p in projections(description) if len(p.biases) > 1]
-    frozen -= {names[-1] for names in biases}
-    dropout_seed = replay.next_seed()
+    if any(attention.cross for attention in attentions(description)):
+        values["memory"] = memory[0]
+    frozen = set(draw.sample([*values], draw.choice([0, 0, len(values) // 2, len(values) - 1])))
+    for attention in attentions(description) if seed % 3 == 0 and not packs else ():
+        sizes = x.size(along), (memory[0] if attention.cross else x).size(along)
+        bias = torch.randn(1, draw.choice([1, heads]), *sizes, device="cuda")
+        values["memory's bias" if attention.cross else "bias"] = bias
+    groups = judged_together(description)
+    frozen -= {names[-1] for names in groups}
+    dtypes = dict.fromkeys(values, dtype)
+    for adapter in adapters(description) if draw.random() < 0.5 else ():
+        dtypes[adapter.down] = dtypes[adapter.up] = torch.float32
+    dropout_seed = replay.next_seed(seed_count(description))
 
-    def results(function, as_dtype):
-        leaves = {
-            n: v.to(dtype).to(as_dtype).requires_grad_(n not in frozen) for n, v in values.items()
-        }
-        x, tensors = leaves["input"], {name: leaves[name] for name in shapes}
-        found = differentiate(
-            function(x, tensors, masks._replace(general=leaves.get("bias"))), leaves
+    def results(function, as_dtype=None):
+        leaves = {n: v.to(dtypes[n]).to(as_dtype or dtypes[n]).clone() for n, v in values.items()}
+        leaves = {name: leaf.requires_grad_(name not in frozen) for name, leaf in leaves.items()}
+        own_memory = None
+        if "memory" in leaves:
+            memory_masks = memory[1]._replace(general=leaves.get("memory's bias"))
+            own_memory = Memory(leaves["memory"], memory_masks, memory[2])
+        tensors, own_masks = (
+            {n: leaves[n] for n in shapes},
+            masks._replace(general=leaves.get("bias")),
         )
-        for names in biases:
+        outputs = function(leaves["input"], tensors, own_masks, own_memory)
+        # In the reference, keys need a gradient only if something before them does.
+        found = differentiate(torch.cat([output.flatten() for output in outputs]), leaves)
+        for names in groups:
             found[names[-1]] = torch.cat([found.pop(name) for name in names if name in found])
         return found
 
-    def kernels(x, tensors, masks):
+    def kernels(x, tensors, masks, memory):
         texts, batch_first = [to_text(description)], description.batch_first
+        layers = Layers(texts, [[*tensors.values()]], batch_first, masks, kind, memory)
         with torch.autocast("cuda", autocast, enabled=autocast is not None):
-            return Layers(texts, [[*tensors.values()]], batch_first, masks, kind).run(x)
+            return layers.results(x, sequences, returns_keys)
 
     def reference(cast):
-        return lambda x, tensors, masks: Reference(description, tensors, masks, cast, dropout_seed)(
-            x
-        )
+        def run(x, tensors, masks, memory):
+            layer = Reference(description, tensors, masks, cast, dropout_seed, sequences, memory)
+            return [layer(x), *(layer.keys if returns_keys else ())]
 
-    ours = results(kernels, dtype)
-    peer, exact = results(reference(autocast), dtype), results(reference(None), torch.float64)
+        return run
+
+    ours = results(kernels)
+    peer, exact = results(reference(autocast)), results(reference(None), torch.float64)
     assert_accurate(ours, peer, exact, autocast or dtype)

@@ -1,6 +1,7 @@
 """`torch.ops.tileformer`: schemas, fake kernels and gradients agree with the real ones."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -8,9 +9,14 @@ from torch._subclasses import FakeTensorMode
 
 from support.accuracy import assert_identical, differentiate
 from support.layers import PRECISIONS, each_route, our_layer, run_module
+from support.plans import can_return_keys, random_description
 from tileformer import use_attention
+from tileformer._blocks.call import Layers
+from tileformer._blocks.description import attentions, from_text, to_text
+from tileformer._blocks.operators import Settings
 from tileformer._dispatch.reading import read
 from tileformer._modules.reader import describe
+from tileformer._ops.masks import Masks, Memory
 
 pytestmark = pytest.mark.gpu
 ops = torch.ops.tileformer
@@ -38,7 +44,7 @@ def variant():
 
 def arguments_of(layer, kind, mask=None):
     reading, tensors = read(layer, describe)
-    return [*tensors], None, mask, reading.text, kind, False, False, None
+    return [*tensors], None, mask, None, None, None, reading.text, kind, *[False] * 3, None, False
 
 
 def whole_layer():
@@ -55,13 +61,26 @@ def layer_forward():
     x, seed = leaf(2, 9, 160).detach(), torch.tensor([5], device="cuda")
     layer = our_layer("cuda", x.dtype, 160, dropout=0.25).requires_grad_(False)
     arguments = arguments_of(layer, "materialised", leaf(1, 1, 9, 9).detach())
-    return x, *arguments[:3], seed, *arguments[3:]
+    return x, *arguments[:6], seed, *arguments[6:]
 
 
 def layer_backward():
     x, *arguments = layer_forward()
     output, saved = ops.layer_forward(x, *arguments)
-    return torch.randn_like(output), x, saved, *arguments, x.dtype, [*[True] * 13, False, True]
+    wanted = [*[True] * 13, False, True, *[False] * 3]
+    return [torch.randn_like(output)], x, saved, *arguments, x.dtype, wanted
+
+
+def described_layer(seed):
+    """With a memory where it takes one, and returning its keys where it can."""
+    draw = random.Random(seed)
+    description, shapes = random_description(draw, 32, 2, 40)
+    has_memory = any(attention.cross for attention in attentions(description))
+    memory = leaf(*((3, 5) if description.batch_first else (5, 9)), 32) if has_memory else None
+    tensors = [leaf(*shape) for shape in shapes.values()]
+    kind = draw.choice(["portable", "materialised"])
+    settings = to_text(description), kind, True, False, False, None, can_return_keys(description)
+    return leaf(3, 9, 32), tensors, *[None] * 4, memory, *settings
 
 
 # The other backward operators are checked as part of their forwards' gradients.
@@ -96,6 +115,42 @@ def test_opcheck(case):
     assert {*outcomes.values()} == {"SUCCESS"}
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_the_fake_kernels_fit_a_random_description(seed):
+    def layouts():
+        *results, saved = ops.layer_forward(x, *arguments)
+        gradients = ops.layer_backward(results, x, saved, *arguments, x.dtype, wanted)
+        return [(t.shape, t.dtype) for t in (*results, saved, *gradients)]
+
+    x, tensors, *others = described_layer(seed)
+    arguments = tensors, *others[:5], torch.arange(16, device="cuda"), *others[5:]
+    later_parts = {
+        p for places in Settings(*others[5:]).parts() for p in [*filter(None, places)][1:]
+    }
+    wanted = [
+        t is not None and p not in later_parts for p, t in enumerate((x, *tensors, *others[:5]))
+    ]
+    with torch.no_grad():
+        real = layouts()
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            assert layouts() == real
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_the_operator_is_the_plain_call_of_a_random_description(seed, deterministic):
+    x, tensors, *_, memory, text, kind, causal, _, _, _, returns_keys = arguments = described_layer(
+        seed
+    )
+    leaves = {str(i): t for i, t in enumerate((x, *tensors, memory)) if t is not None}
+    memory = None if memory is None else Memory(memory)
+    layers = Layers(
+        [text], [tensors], from_text(text).batch_first, Masks(causal=causal), kind, memory
+    )
+    with torch.random.fork_rng(devices=[torch.cuda.current_device()]):
+        expected = differentiate((*layers.results(x, None, returns_keys),), leaves)
+    assert_identical(differentiate((*ops.layer(*arguments, 0),), leaves), expected)
+
+
 def test_the_released_backward_still_gives_the_scores_gradient():
     arguments = attention("materialised", 0.25, leaf(2, 3, 9, 11))
     out, probs, dropped = ops.attention_forward(*arguments)
@@ -118,13 +173,13 @@ def test_the_operator_is_the_plain_call_at_every_size(width, kind, precision, de
         options = {"norm_first": norm_first, "activation": activation, "batch_first": norm_first}
         layer = our_layer("cuda", dtype, width, hidden=hidden, dropout=0.25, **options)
         layer.save_memory = lean
-        *tensors, text, kind, causal, true_keeps, _ = arguments_of(layer, kind)
-        settings = text, kind, causal, true_keeps, autocast
+        arguments = arguments_of(layer, kind)
+        tensors, settings = arguments[:6], (*arguments[6:-2], autocast, False)
         for sizes in ((0, 3), (1, 1), (5, 7), (3, 400)):
             x, seed = leaf(*sizes, width, dtype=dtype), torch.tensor([5], device="cuda")
             with use_attention(kind), torch.random.fork_rng(devices=[torch.cuda.current_device()]):
                 expected = run_module(layer, x, autocast=autocast)
-            output = ops.layer(x, *tensors, *settings, 0)
+            (output,) = ops.layer(x, *tensors, *settings, 0)
             results = differentiate(output, {"input 0": x, **dict(layer.named_parameters())})
             assert_identical(results, expected)
             with torch.no_grad():

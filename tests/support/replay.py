@@ -10,10 +10,10 @@ from tileformer import _C
 SITES = ["attention", "attention_output", "activation", "feed_forward_output"]
 
 
-def next_seed():
-    """The seed that the next call will draw."""
+def next_seed(count=1):
+    """The seeds that the next call will draw."""
     with torch.random.fork_rng(devices=[torch.cuda.current_device()]):
-        return _C.draw_seed(torch.empty(0, device="cuda"))
+        return _C.draw_seed(torch.empty(0, device="cuda"), count)
 
 
 def dropout_factors(site, rate, seed, shape):
@@ -31,7 +31,8 @@ class Places:
         self.batch, self.longest = sizes if self.batch_first else sizes[::-1]
         self.rows, self.plan = self.batch * self.longest, None
         if padding is not None:
-            plan = _C.plan_packing(padding.detach().reshape(self.batch, 1, 1, self.longest), False)
+            mask = padding.detach().reshape(self.batch, 1, 1, self.longest)
+            plan = _C.plan_packing(mask, False, True)
             if plan.tokens < self.rows:
                 self.rows, self.longest, self.plan = plan.tokens, plan.longest, plan
 

@@ -1,6 +1,7 @@
 // Everything elementwise that follows a GEMM, in one pass:
 //
 //   y = residual + dropout(activation(x + bias))
+//   y = residual + drop_path(scale * dropout(x + bias))    with BranchScales
 //
 // Matrices are contiguous [rows, width]. y's type is either x's or float32. An output may be an
 // input itself where their types agree. Every pointer marked optional may be null.
@@ -14,15 +15,27 @@
 
 namespace tileformer {
 
+// LayerScale and drop path. The latter has one bit for each sequence: column 0's, in that row.
+struct BranchScales {
+  AnyVector by_column;
+  Dropout drop_path;
+  // Row r belongs to sequence r / rows_in_a_run % sequences.
+  int64_t rows_in_a_run = 1;
+  int64_t sequences = 1;
+
+  bool any() const { return by_column.data != nullptr || drop_path.active(); }
+};
+
 struct ActivationProblem {
   int64_t rows = 0;
   int64_t width = 0;
   DType x_dtype = DType::kFloat32;
   DType y_dtype = DType::kFloat32;
-  const void* x = nullptr;  // the identity's backward does not need it
+  const void* x = nullptr;  // the identity's backward needs it only for the scale's gradient
   AnyVector bias;
   Activation activation = Activation::kIdentity;
   Dropout dropout;
+  BranchScales scales;
 };
 
 struct ActivationForwardParams {
@@ -36,8 +49,9 @@ struct ActivationBackwardParams {
   const void* grad_y = nullptr;
   void* grad_x = nullptr;    // optional
   int64_t partial_rows = 0;  // from activation_partial_rows
-  // Optional, [partial_rows, width]: the bias gradient is their sum.
+  // Optional, each [partial_rows, width]: a gradient is the sum of the rows.
   float* bias_partials = nullptr;
+  float* scale_partials = nullptr;
 };
 
 int64_t activation_partial_rows(int64_t rows, int64_t width, int multiprocessors);

@@ -52,6 +52,16 @@ struct FusedProduct {
   }
 };
 
+Buffer source_of(const Activated& saved) {
+  return saved.product_or_slope ? saved.product_or_slope : saved.hidden;
+}
+
+// ReLU's output has its bias already.
+Pointwise for_source(Pointwise pointwise, const Activated& saved) {
+  if (!saved.product_or_slope) pointwise.bias = {};
+  return pointwise;
+}
+
 }  // namespace
 
 void activate(Planner& planner, const Buffer& input, const Weight& weight,
@@ -86,9 +96,8 @@ void activate(Planner& planner, const Buffer& input, const Weight& weight,
 void differentiate_activation(Planner& planner, const ActivationGradient& step,
                               const Activated& saved, VectorSums& sums) {
   const bool gated = !saved.product_or_slope;
-  const Buffer source = gated ? saved.hidden : saved.product_or_slope, grad = step.grad_product;
-  Pointwise pointwise = step.pointwise;
-  if (gated) pointwise.bias = {};
+  const Buffer source = source_of(saved), grad = step.grad_product;
+  const Pointwise pointwise = for_source(step.pointwise, saved);
   if (const auto product = FusedProduct::back_through(planner.gpu(), step)) {
     const Buffer partials = product->partials_for(step.grad_bias, sums);
     return product->add(planner, [=](Launcher& at, DType dtype) {
@@ -107,7 +116,13 @@ void differentiate_activation(Planner& planner, const ActivationGradient& step,
     });
   }
   project_gradient(planner, step.grad_output, step.next_weight, grad, false);
-  differentiate_pointwise(planner, pointwise, source, grad, grad, step.grad_bias, sums);
+  differentiate_activation_alone(planner, step, saved, sums);
+}
+
+void differentiate_activation_alone(Planner& planner, const ActivationGradient& step,
+                                    const Activated& saved, VectorSums& sums) {
+  differentiate_pointwise(planner, for_source(step.pointwise, saved), source_of(saved),
+                          step.grad_product, step.grad_product, step.grad_bias, sums);
 }
 
 void differentiate_and_activate(Planner& planner, const ActivationGradient& step,

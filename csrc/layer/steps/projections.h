@@ -31,7 +31,12 @@ struct ActivationGradient {
 void differentiate_activation(Planner& planner, const ActivationGradient& step,
                               const Activated& saved, VectorSums& sums);
 
-// The same from the product alone. It also fills `hidden`, which may be the product itself.
+// Its second half, for a `grad_product` that holds the hidden activations' gradient. What is saved
+// is no slope.
+void differentiate_activation_alone(Planner& planner, const ActivationGradient& step,
+                                    const Activated& saved, VectorSums& sums);
+
+// Both halves from the product alone. It also fills `hidden`, which may be the product itself.
 void differentiate_and_activate(Planner& planner, const ActivationGradient& step,
                                 const Buffer& product, const Buffer& hidden, VectorSums& sums);
 

@@ -10,10 +10,8 @@
 namespace tileformer::layer {
 namespace {
 
-using Jobs = std::vector<std::pair<Buffer, Buffer>>;
-
 // Calls `add` with as many of the jobs at a time as one launch takes.
-template <class Add>
+template <class Jobs, class Add>
 void in_launches_of(size_t most, const Jobs& jobs, Add add) {
   for (auto first = jobs.begin(); first != jobs.end();) {
     const auto end = first + std::min<ptrdiff_t>(static_cast<ptrdiff_t>(most), jobs.end() - first);
@@ -35,7 +33,9 @@ ActivationProblem describe(Launcher& at, const Pointwise& pointwise, const Buffe
           .x = at.read(x, x_dtype),
           .bias = at.vector(pointwise.bias),
           .activation = pointwise.activation,
-          .dropout = at.dropout(pointwise.dropout)};
+          .dropout = at.dropout(pointwise.dropout),
+          .scales = {at.vector(pointwise.scale), at.dropout(pointwise.drop_path),
+                     pointwise.rows_in_a_run, pointwise.sequences}};
 }
 
 }  // namespace
@@ -43,26 +43,41 @@ ActivationProblem describe(Launcher& at, const Pointwise& pointwise, const Buffe
 Buffer Casts::joined(std::span<const Buffer> sources, Buffer target) {
   if (sources.empty()) return {};
   const Buffer& first = sources.front();
-  if (!target && sources.size() == 1 && first.dtype == dtype_) return first;
-  const auto parts = static_cast<int64_t>(sources.size());
-  if (!target) target = planner_.temporary("cast", parts * first.rows, first.columns, dtype_);
-  for (int64_t part = 0; part < parts; ++part) {
-    jobs_.emplace_back(sources[part], target.part(part * first.rows, first.rows));
-  }
+  const bool is_ready = first && first.dtype == dtype_ && first.offset % kVectorBytes == 0;
+  if (!target && sources.size() == 1 && is_ready) return first;
+  int64_t rows = 0;
+  for (const Buffer& source : sources) rows += source.rows;
+  if (!target) target = planner_.temporary("cast", rows, first.columns, dtype_);
+  int64_t row = 0;
+  for (const Buffer& source : sources)
+    jobs_.push_back({source, target.part(std::exchange(row, row + source.rows), source.rows)});
+  return target;
+}
+
+Buffer Casts::transposed(const Buffer& source, Buffer target) {
+  if (!target) target = planner_.temporary("cast", source.columns, source.rows, dtype_);
+  jobs_.push_back({source, target, true});
   return target;
 }
 
 void Casts::finish() {
-  in_launches_of(CastParams::kMostJobs, jobs_, [&](Jobs jobs) {
+  in_launches_of(CastParams::kMostJobs, jobs_, [&](std::vector<Job> jobs) {
     planner_.add("cast", [jobs = std::move(jobs), dtype = dtype_](Launcher& at) {
       CastParams params{.target_dtype = dtype};
-      for (const auto& [source, target] : jobs) {
+      for (const auto& [source, target, transposes] : jobs) {
         params.jobs[params.job_count++] = {at.vector(source), at.write(target, dtype),
-                                           source.size()};
+                                           source.size(), transposes ? source.columns : 0};
       }
       at.launch(launch_cast, params);
     });
   });
+}
+
+Buffer cast_now(Planner& planner, const Buffer& source, DType dtype, const Buffer& target) {
+  Casts casts(planner, dtype);
+  const Buffer result = casts.of(source, target);
+  casts.finish();
+  return result;
 }
 
 Buffer VectorSums::partials_for(const Buffer& gradient, int64_t rows) {
@@ -74,7 +89,7 @@ Buffer VectorSums::partials_for(const Buffer& gradient, int64_t rows) {
 }
 
 void VectorSums::finish() {
-  in_launches_of(ColumnSumParams::kMostJobs, jobs_, [&](Jobs jobs) {
+  in_launches_of(ColumnSumParams::kMostJobs, jobs_, [&](auto jobs) {
     planner_.add("column sums", [jobs = std::move(jobs)](Launcher& at) {
       ColumnSumParams params;
       for (const auto& [partials, sums] : jobs) {
@@ -97,17 +112,18 @@ void apply_pointwise(Planner& planner, const Pointwise& pointwise, const Buffer&
 
 void differentiate_pointwise(Planner& planner, const Pointwise& pointwise, const Buffer& x,
                              const Buffer& grad_y, const Buffer& grad_x, const Buffer& grad_bias,
-                             VectorSums& sums) {
-  if (!grad_x && !grad_bias) return;
+                             VectorSums& sums, const Buffer& grad_scale) {
+  if (!grad_x && !grad_bias && !grad_scale) return;
   const DType x_dtype = first_dtype({x, grad_x, grad_y});
   const int64_t rows =
       activation_partial_rows(grad_y.rows, grad_y.columns, planner.gpu().multiprocessors);
   const Buffer partials = sums.partials_for(grad_bias, rows);
+  const Buffer scale_partials = sums.partials_for(grad_scale, rows);
   planner.add("pointwise gradient", [=](Launcher& at) {
     at.launch(launch_activation_backward,
               ActivationBackwardParams{describe(at, pointwise, x, x_dtype, grad_y),
                                        at.read(grad_y, grad_y.dtype), at.write(grad_x, x_dtype),
-                                       rows, at.write(partials)});
+                                       rows, at.write(partials), at.write(scale_partials)});
   });
 }
 

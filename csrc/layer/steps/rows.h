@@ -13,19 +13,31 @@ class Casts {
  public:
   Casts(Planner& planner, DType dtype) : planner_(planner), dtype_(dtype) {}
 
-  // `sources`, one after the other: into `target`, or else a temporary, unless they need no work.
+  // `sources`, one above the other: into `target`, or else a temporary, unless they need no work.
+  // An absent one that has a shape stands for zeros.
   Buffer joined(std::span<const Buffer> sources, Buffer target = {});
   Buffer of(const Buffer& source, const Buffer& target = {}) {
     return joined({&source, source ? 1U : 0U}, target);
   }
 
+  Buffer transposed(const Buffer& source, Buffer target = {});
+
   void finish();
 
  private:
+  struct Job {
+    Buffer source;
+    Buffer target;
+    bool transposes = false;
+  };
+
   Planner& planner_;
   DType dtype_;
-  std::vector<std::pair<Buffer, Buffer>> jobs_;
+  std::vector<Job> jobs_;
 };
+
+// One conversion in a launch of its own, unless it needs no work.
+Buffer cast_now(Planner& planner, const Buffer& source, DType dtype, const Buffer& target = {});
 
 // The gradients of biases and norms. Steps leave partial sums, which are added up together.
 class VectorSums {
@@ -42,22 +54,27 @@ class VectorSums {
   std::vector<std::pair<Buffer, Buffer>> jobs_;
 };
 
-// dropout(activation(x + bias))
+// dropout(activation(x + bias)); or without an activation, drop_path(scale * dropout(x + bias)).
 struct Pointwise {
   Buffer bias;
   Activation activation = Activation::kIdentity;
   Drop dropout;
+  // Only the two steps below have the rest: see BranchScales.
+  Buffer scale;
+  Drop drop_path;
+  int64_t rows_in_a_run = 1;
+  int64_t sequences = 1;
 };
 
 // y = residual + that. `y` may be x itself.
 void apply_pointwise(Planner& planner, const Pointwise& pointwise, const Buffer& x,
                      const Buffer& residual, const Buffer& y);
 
-// Fills those of `grad_x` and `grad_bias` that are present. `grad_x` may be grad_y itself. The
-// identity needs no x.
+// Fills those of the gradients that are present. `grad_x` may be grad_y itself. The identity needs
+// x only for the scale's.
 void differentiate_pointwise(Planner& planner, const Pointwise& pointwise, const Buffer& x,
                              const Buffer& grad_y, const Buffer& grad_x, const Buffer& grad_bias,
-                             VectorSums& sums);
+                             VectorSums& sums, const Buffer& grad_scale = {});
 
 inline void sum_rows(Planner& planner, const Buffer& grad_y, const Buffer& sum, VectorSums& sums) {
   differentiate_pointwise(planner, {}, {}, grad_y, {}, sum, sums);

@@ -2,6 +2,7 @@
 #include "ops/layer/autograd.h"
 
 #include <ATen/SavedTensorHooks.h>
+#include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -21,37 +22,40 @@ constexpr const char* kDescriptionKey = "description";
 constexpr const char* kSettingsKey = "settings";
 constexpr const char* kLongestKey = "longest";
 constexpr const char* kSpentKey = "spent";
+constexpr const char* kOutputKey = "output";  // its dtype and sizes, if there are other results
 
 // What the backward must know of its forward, in one word.
 struct Settings {
   AttentionKind attention;
-  bool causal;
+  std::array<bool, kSideCount> causal;
   bool true_keeps;
   ScalarType autocast_dtype;  // undefined for none
   ScalarType input_dtype;
-  std::array<bool, kMaskCount> mask_has_edge;
-  bool is_hooked;  // a saved-tensor hook has had the saved bytes
+  uint8_t extra_edges;  // a bit for each extra tensor that needs a gradient
+  bool is_hooked;       // a saved-tensor hook has had the saved bytes
 };
 
-// The saved variables are the description's tensors, and then these.
-enum Extra : uint8_t {
-  kMasks,
-  kSeedVariable = kMaskCount,
-  kStartsVariable,
-  kInputVariable,
+// The saved variables are the description's tensors, the extra ones, and then these.
+enum Variable : uint8_t {
+  kSeedVariable = kExtraCount,
+  kStartsVariable,  // by side
+  kInputVariable = kStartsVariable + kSideCount,
   kBytes,
-  kExtraCount
+  kVariableCount
 };
 
-// A projection's parts have one gradient, under the first one's tag.
-void split_parts(const std::vector<int>& parts, Gradients& gradients) {
-  if (parts.size() < 2 || !gradients.at(parts[0]).defined()) return;
-  const Tensor whole = std::move(gradients.at(parts[0]));
-  at::DimVector sizes(whole.sizes());
-  sizes[0] /= std::ssize(parts);
-  for (int64_t part = 0; part < std::ssize(parts); ++part) {
-    gradients.at(parts[part]) =
-        view_of(whole, sizes, whole.strides(), part * sizes[0] * whole.stride(0));
+// A projection's parts have one gradient, under the tag of the first that is there.
+template <class Part>
+void split_parts(const std::vector<Part>& parts, Gradients& gradients) {
+  Tensor whole;
+  for (int64_t part = 0; part < std::ssize(parts) && parts.size() > 1; ++part) {
+    const std::optional<int> tag = parts[part];
+    if (!tag) continue;
+    if (!whole.defined()) whole = std::move(gradients.at(*tag));
+    if (!whole.defined()) return;
+    at::DimVector sizes(whole.sizes());
+    sizes[0] /= std::ssize(parts);
+    gradients.at(*tag) = view_of(whole, sizes, whole.strides(), part * sizes[0] * whole.stride(0));
   }
 }
 
@@ -60,9 +64,9 @@ class Differentiation {
   explicit Differentiation(AutogradContext& context)
       : context_(context),
         variables_(context.get_saved_variables()),
-        count_(variables_.size() - kExtraCount),
+        count_(variables_.size() - kVariableCount),
         settings_(std::bit_cast<Settings>(context.saved_data.at(kSettingsKey).toInt())),
-        needed_(1 + count_ + kMaskCount) {
+        needed_(1 + count_ + kExtraCount) {
     TORCH_CHECK(context.saved_data.count(kSpentKey) == 0,
                 "tileformer: a backward that failed has overwritten this layer's saved tensors; "
                 "run the forward again");
@@ -71,10 +75,11 @@ class Differentiation {
   }
 
   // One for each argument of the forward.
-  variable_list run(const Tensor& grad_output) && {
-    variable_list all = kernels_take(grad_output) ? on_kernels(grad_output)
-                                                  : by_reference(grad_output),
-                  gradients;
+  variable_list run(variable_list grads) && {
+    if (!grads[0].defined()) grads[0] = zeros_like_output();
+    const bool are_plain = std::ranges::all_of(
+        grads, [](const Tensor& grad) { return !grad.defined() || kernels_take(grad); });
+    variable_list all = are_plain ? on_kernels(grads) : by_reference(grads), gradients;
     gradients.reserve(all.size() + 1);
     for (size_t i = 0; i < all.size(); ++i) {
       if (has_edge(i)) gradients.push_back(std::move(all[i]));
@@ -84,26 +89,39 @@ class Differentiation {
   }
 
  private:
-  // These count the input, the tensors and the masks.
+  // These count the input, the tensors and the extra ones.
   bool has_edge(size_t i) const {
-    return i <= count_ || settings_.mask_has_edge.at(i - count_ - 1);
+    return i <= count_ || (settings_.extra_edges >> (i - count_ - 1) & 1U) != 0;
   }
 
-  const Tensor& extra(int which) const { return variables_[count_ + which]; }
+  const Tensor& variable(int which) const { return variables_[count_ + which]; }
   std::string_view description() const {
     return context_.saved_data.at(kDescriptionKey).toStringView();
   }
 
-  Options options() const {
+  Options options(const variable_list& grads) const {
     const bool autocasts = settings_.autocast_dtype != ScalarType::Undefined;
-    return {settings_.attention, settings_.causal, settings_.true_keeps,
+    return {settings_.attention,
+            settings_.causal,
+            settings_.true_keeps,
             autocasts ? MaybeDtype(settings_.autocast_dtype) : std::nullopt,
-            context_.saved_data.at(kLongestKey).toInt()};
+            grads.size() > 1,
+            std::bit_cast<decltype(Options::longest)>(context_.saved_data.at(kLongestKey).toInt())};
+  }
+
+  Starts starts() const {
+    return {maybe(variable(kStartsVariable)), maybe(variable(kStartsVariable + 1))};
+  }
+
+  Tensor zeros_like_output() const {
+    const std::vector<int64_t> form = context_.saved_data.at(kOutputKey).toIntVector();
+    return at::zeros(at::IntArrayRef(form).slice(1),
+                     variable(kBytes).options().dtype(static_cast<ScalarType>(form[0])));
   }
 
   // Compiled autograd, under which no node is current, has its own plans for its inputs.
   bool spend_saved() {
-    if (settings_.is_hooked) return is_sole_owner(extra(kBytes));
+    if (settings_.is_hooked) return is_sole_owner(variable(kBytes));
     if (!torch::autograd::get_current_node() ||
         torch::autograd::get_current_graph_task_keep_graph())
       return false;
@@ -111,15 +129,17 @@ class Differentiation {
     return true;
   }
 
-  variable_list on_kernels(const Tensor& grad_output) {
-    const Arguments arguments{described(description()),
-                              at::TensorList(variables_).slice(0, count_),
-                              {maybe(extra(kMasks)), maybe(extra(kMasks + 1))},
-                              maybe(extra(kStartsVariable)),
-                              maybe(extra(kSeedVariable)),
-                              options()};
-    Gradients gradients = backward(grad_output, extra(kInputVariable), settings_.input_dtype,
-                                   extra(kBytes), arguments, Wanted::of(needed_, spend_saved()));
+  variable_list on_kernels(const variable_list& grads) {
+    Arguments arguments{described(description()),
+                        at::TensorList(variables_).slice(0, count_),
+                        {},
+                        starts(),
+                        maybe(variable(kSeedVariable)),
+                        options(grads)};
+    std::ranges::transform(at::TensorList(variables_).slice(count_, kExtraCount),
+                           arguments.extras.begin(), maybe);
+    Gradients gradients = backward(grads, variable(kInputVariable), settings_.input_dtype,
+                                   variable(kBytes), arguments, Wanted::of(needed_, spend_saved()));
     for (const Block& block : arguments.description->blocks) {
       split_parts(block.first.weights, gradients);
       split_parts(block.first.biases, gradients);
@@ -131,14 +151,15 @@ class Differentiation {
     return all;
   }
 
-  variable_list by_reference(const Tensor& grad_output) const {
-    std::vector<MaybeTensor> tensors(count_ + kMaskCount);
+  variable_list by_reference(const variable_list& grads) const {
+    std::vector<MaybeTensor> given(grads.size()), tensors(count_ + kExtraCount);
+    std::ranges::transform(grads, given.begin(), maybe);
     std::transform(variables_.begin(), variables_.begin() + std::ssize(tensors), tensors.begin(),
                    maybe);
-    const Tensor& input = extra(kInputVariable).defined() ? extra(kInputVariable) : extra(kBytes);
-    const auto gradients = immortal<Reference>()(grad_output, input, std::string(description()),
-                                                 tensors, needed_, maybe(extra(kStartsVariable)),
-                                                 maybe(extra(kSeedVariable)), options());
+    const Tensor& input = variable(variable(kInputVariable).defined() ? kInputVariable : kBytes);
+    const auto gradients =
+        immortal<Reference>()(given, input, std::string(description()), tensors, needed_, starts(),
+                              maybe(variable(kSeedVariable)), options(grads));
     variable_list all(gradients.size());
     std::ranges::transform(gradients, all.begin(), or_absent);
     return all;
@@ -156,63 +177,80 @@ struct LayerCall {
   const Arguments& arguments;
 };
 
+void own_masks(Extras& extras) {
+  for (const Side side : {kOwn, kOfMemory}) {
+    MaybeTensor* const masks = &extras.at(mask_tag(side, 0) - kFirstMask);
+    std::ranges::move(masks_to_save({masks[0], masks[1]}), masks);
+  }
+}
+
 }  // namespace
 
 struct Layer : torch::autograd::Function<Layer> {
-  // `edges` is the input, the tensors, and any masks that need a gradient.
-  static Tensor forward(AutogradContext* context, at::TensorList edges, const LayerCall& call) {
-    const auto& [description, tensors, masks, starts, seed, options] = call.arguments;
-    Forwarded results = layer::forward(edges[0], call.arguments, true);
+  // `edges` is the input, the tensors, and any extra ones that need a gradient.
+  static variable_list forward(AutogradContext* context, at::TensorList edges,
+                               const LayerCall& call) {
+    const auto& [description, tensors, extras, starts, seed, options] = call.arguments;
+    Forwarded forwarded = layer::forward(edges[0], call.arguments, true);
     variable_list variables;
-    variables.reserve(tensors.size() + kExtraCount);
+    variables.reserve(tensors.size() + kVariableCount);
     for (const Tensor& tensor : tensors) variables.push_back(saveable(tensor));
-    for (const MaybeTensor& tensor : {masks[0], masks[1], seed, starts})
+    unsigned extra_edges = 0;
+    for (size_t i = 0; i < kExtraCount; ++i) {
+      variables.push_back(saveable(or_absent(extras.at(i))));
+      extra_edges |= requires_grad(extras.at(i)) ? 1U << i : 0U;
+    }
+    for (const MaybeTensor& tensor : {seed, starts[0], starts[1]})
       variables.push_back(saveable(or_absent(tensor)));
-    variables.push_back(results.saves_input ? saveable(edges[0]) : Tensor());
-    variables.push_back(std::move(results.saved));
+    variables.push_back(forwarded.saves_input ? saveable(edges[0]) : Tensor());
+    variables.push_back(std::move(forwarded.saved));
     context->save_for_backward(std::move(variables));
     context->saved_data[kDescriptionKey] = call.description;
-    context->saved_data[kLongestKey] = options.longest;
-    context->saved_data[kSettingsKey] =
-        std::bit_cast<int64_t>(Settings{options.attention,
-                                        options.causal,
-                                        options.true_keeps,
-                                        options.autocast_dtype.value_or(ScalarType::Undefined),
-                                        edges[0].scalar_type(),
-                                        {requires_grad(masks[0]), requires_grad(masks[1])},
-                                        at::SavedTensorDefaultHooks::get_hooks().has_value()});
-    return std::move(results.output);
+    context->saved_data[kLongestKey] = std::bit_cast<int64_t>(options.longest);
+    context->saved_data[kSettingsKey] = std::bit_cast<int64_t>(Settings{
+        options.attention, options.causal, options.true_keeps,
+        options.autocast_dtype.value_or(ScalarType::Undefined), edges[0].scalar_type(),
+        static_cast<uint8_t>(extra_edges), at::SavedTensorDefaultHooks::get_hooks().has_value()});
+    if (const Tensor& output = forwarded.results[0]; forwarded.results.size() > 1) {
+      context->set_materialize_grads(false);  // a loss seldom reads the keys
+      context->saved_data[kOutputKey] = std::vector{static_cast<int64_t>(output.scalar_type()),
+                                                    output.size(0), output.size(1), output.size(2)};
+    }
+    return std::move(forwarded.results);
   }
 
-  static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
-    return Differentiation(*context).run(grad_outputs[0]);
+  static variable_list backward(AutogradContext* context, variable_list grads) {
+    return Differentiation(*context).run(std::move(grads));
   }
 };
 
-Tensor run_layers(Tensor input, const std::vector<std::string_view>& descriptions,
-                  const std::vector<std::vector<Tensor>>& tensors, MaybeMasks masks,
-                  const MaybeTensor& starts, const Options& options) {
+std::vector<Tensor> run_layers(Tensor input, const std::vector<std::string_view>& descriptions,
+                               const std::vector<std::vector<Tensor>>& tensors, Extras extras,
+                               const Starts& starts, const Options& options) {
+  constexpr size_t kUsualEdges = 32;
   bool has_own_masks = false;
+  std::vector<Tensor> results{std::move(input)};
   for (size_t index = 0; index < descriptions.size(); ++index) {
     const std::string_view text = descriptions[index];
     auto description = described(text);
-    c10::SmallVector<Tensor, 1 + kMostTensors + kMaskCount> edges{input};
+    c10::SmallVector<Tensor, kUsualEdges> edges{results[0]};
     const at::TensorList own = tensors.at(index);
     if (at::GradMode::is_enabled()) {
       edges.append(own.begin(), own.end());
-      for (const MaybeTensor& mask : masks) {
-        if (requires_grad(mask)) edges.push_back(or_absent(mask));
+      for (const MaybeTensor& extra : extras) {
+        if (requires_grad(extra)) edges.push_back(or_absent(extra));
       }
     }
     const bool records = at::GradMode::is_enabled() && std::ranges::any_of(edges, requires_grad);
-    if (records && !std::exchange(has_own_masks, true)) masks = masks_to_save(std::move(masks));
-    const MaybeTensor seed =
-        description->has_dropout() ? MaybeTensor(draw_seed(input)) : MaybeTensor();
-    const Arguments arguments{std::move(description), own, masks, starts, seed, options};
-    input = records ? Layer::apply(at::TensorList(edges), LayerCall{text, arguments})
-                    : forward(input, arguments, false).output;
+    if (records && !std::exchange(has_own_masks, true)) own_masks(extras);
+    const MaybeTensor seed = description->seeds > 0
+                                 ? MaybeTensor(draw_seed(edges[0], description->seeds))
+                                 : MaybeTensor();
+    const Arguments arguments{std::move(description), own, extras, starts, seed, options};
+    results = records ? Layer::apply(at::TensorList(edges), LayerCall{text, arguments})
+                      : forward(edges[0], arguments, false).results;
   }
-  return input;
+  return results;
 }
 
 }  // namespace tileformer::layer

@@ -29,24 +29,19 @@ class Call : TorchMemory {
         tokens.dim() == 3 && arguments.tensors.size() == layer_.tensor_names.size(),
         "tileformer: a layer takes an input of three axes, and the tensors that it describes");
     const Options& options = arguments.options;
-    const Tensor starts = dense(arguments.starts);
-    const bool packed = starts.defined();
-    problem_ = {.tokens = row_count(tokens),
-                .batch = packed ? starts.numel() - 1 : tokens.size(layer_.batch_first ? 0 : 1),
-                .length = packed ? options.longest : tokens.size(layer_.batch_first ? 1 : 0),
-                .packed = packed,
+    const MaybeTensor& starts = arguments.starts[kOwn];
+    problem_ = {.batch = starts ? starts->numel() - 1 : tokens.size(layer_.batch_first ? 0 : 1),
+                .packed = starts.has_value(),
                 .width = tokens.size(2),
                 .description = arguments.description,
-                .input_dtype = kernel_dtype(input_dtype),
                 .autocast = options.autocast_dtype
                                 ? std::optional(kernel_dtype(*options.autocast_dtype))
                                 : std::nullopt,
                 .attention = options.attention,
-                .causal = options.causal,
+                .returns_keys = options.returns_keys,
                 .gpu = current_gpu()};
-    check_device(starts, "the sequences' offsets");
-    give(kStarts, starts, at::kInt);
-    TORCH_CHECK(arguments.seed || !layer_.has_dropout(), "tileformer: dropout needs a seed");
+    take_side(kOwn, tokens, input_dtype);
+    TORCH_CHECK(arguments.seed || layer_.seeds == 0, "tileformer: dropout needs a seed");
     give(kSeed, dense(arguments.seed), at::kLong);
     for (int block = 0; block < std::ssize(layer_.blocks); ++block) take_block(block);
   }
@@ -64,38 +59,86 @@ class Call : TorchMemory {
   }
 
  private:
+  void take_side(Side side, const Tensor& tokens, ScalarType dtype) {
+    const Tensor starts = dense(arguments_.starts.at(side));
+    TORCH_CHECK(starts.defined() ? starts.numel() == problem_.batch + 1 : !problem_.packed,
+                "tileformer: the input and the memory must be packed alike");
+    check_device(starts, "the sequences' offsets");
+    give(tag_for(kStarts, side), starts, at::kInt);
+    problem_.sides.at(side) = {.count = row_count(tokens),
+                               .length = problem_.packed ? arguments_.options.longest.at(side)
+                                                         : tokens.size(layer_.batch_first ? 1 : 0),
+                               .dtype = kernel_dtype(dtype),
+                               .causal = arguments_.options.causal.at(side)};
+  }
+
+  void take_memory() {
+    const Tensor memory = or_absent(arguments_.extra(kMemory));
+    TORCH_CHECK(memory.defined() && memory.dim() == 3,
+                "tileformer: cross-attention needs a memory with as many axes as the input");
+    at::DimVector sizes(shape_);
+    const int along = problem_.packed || layer_.batch_first ? 1 : 0;
+    sizes[along] = memory.size(along);
+    check_shape(memory, "memory", sizes);
+    check_device(memory, "memory");
+    if (!problem_.autocast) check_dtype(memory, "memory", input_dtype_);
+    take_side(kOfMemory, memory, memory.scalar_type());
+    give(kMemory, dense(memory), memory.scalar_type());
+  }
+
   void take_block(int index) {
     const Block& block = layer_.blocks[index];
     const Tensor& first = arguments_.tensors[block.first.weights[0]];
-    const auto* attention = std::get_if<Attention>(&block.inner);
-    const int64_t width = problem_.width,
-                  inner = attention != nullptr || first.dim() == 0 ? width : first.size(0);
+    const Attention* attention = block.attention();
+    const int64_t width = problem_.width, inner = attention != nullptr || first.dim() != 2
+                                                      ? width
+                                                      : first.size(block.first.transposed ? 1 : 0);
     problem_.inner_widths.at(index) = inner;
     take_projection(block.first, problem_.outputs_of_first(index), width);
     take_projection(block.last, width, inner);
-    for (const std::optional<int>& vector : {block.norm.weight, block.norm.bias}) {
-      if (vector) take(*vector, {width}, check_norm_dtype);
-    }
+    take_norm(block.norm, width);
+    if (block.scale) take(*block.scale, {width}, check_dtype);
     if (attention == nullptr) return;
     TORCH_CHECK(attention->heads > 0 && inner % attention->heads == 0,
                 "tileformer: an input of shape ", shape_, " cannot be split into ",
                 attention->heads, " heads");
-    heads_ = attention->heads;
+    for (const Norm& norm : attention->head_norms) take_norm(norm, inner / attention->heads);
+    const Side side = side_of(block);
+    heads_.at(side) = attention->heads;
+    if (attention->cross) take_memory();
     for (int m = 0; m < kMaskCount; ++m) {
-      if (const MaybeTensor& given = arguments_.masks.at(m)) {
+      if (const MaybeTensor& given = arguments_.extra(mask_tag(side, m))) {
         const Tensor mask = resolved(*given);
-        problem_.masks.at(m) = layout_of_mask(mask, score_sizes(), arguments_.options.true_keeps);
-        give(kFirstMask + m, mask, mask.scalar_type());
+        problem_.sides.at(side).masks.at(m) =
+            layout_of_mask(mask, score_sizes(side), arguments_.options.true_keeps);
+        give(mask_tag(side, m), mask, mask.scalar_type());
       }
     }
   }
 
+  void take_norm(const Norm& norm, int64_t size) {
+    for (const std::optional<int>& vector : {norm.weight, norm.bias}) {
+      if (vector) take(*vector, {size}, check_norm_dtype);
+    }
+  }
+
   void take_projection(const Projection& projection, int64_t outputs, int64_t inputs) {
-    const int64_t each = outputs / std::ssize(projection.weights);
-    for (const int weight : projection.weights) take(weight, {each, inputs}, check_dtype);
-    for (const int bias : projection.biases) take(bias, {each}, check_dtype);
-    result_rows_.at(projection.weights[0]) = outputs;
-    if (!projection.biases.empty()) result_rows_.at(projection.biases[0]) = outputs;
+    const int64_t parts = std::ssize(projection.weights), each = outputs / parts;
+    for (const int weight : projection.weights) {
+      take(weight, projection.transposed ? std::array{inputs, each} : std::array{each, inputs},
+           check_dtype);
+      result_rows_.at(weight) *= parts;
+    }
+    for (const std::optional<int>& bias : projection.biases) {
+      if (!bias) continue;
+      take(*bias, {each}, check_dtype);
+      result_rows_.at(*bias) *= parts;
+    }
+    // PEFT casts an adapter's input to whatever dtype it has.
+    for (const Adapter& adapter : projection.adapters) {
+      take(adapter.down, {adapter.rank, inputs}, nullptr);
+      take(adapter.up, {each, adapter.rank}, nullptr);
+    }
   }
 
   void take(int index, at::IntArrayRef sizes, decltype(&check_dtype) check_beside_input) {
@@ -103,14 +146,16 @@ class Call : TorchMemory {
     const char* name = layer_.tensor_names[index].c_str();
     check_shape(tensor, name, sizes);
     check_device(tensor, name);
-    if (!problem_.autocast) check_beside_input(tensor, name, input_dtype_);
+    if (!problem_.autocast && check_beside_input != nullptr)
+      check_beside_input(tensor, name, input_dtype_);
     problem_.dtypes.at(index) = dtype_of(tensor);
     result_rows_.at(index) = sizes[0];
     give(index, dense(tensor), tensor.scalar_type());
   }
 
-  std::array<int64_t, 4> score_sizes() const {
-    return {problem_.batch, heads_, problem_.length, problem_.length};
+  std::array<int64_t, 4> score_sizes(Side side) const {
+    return {problem_.batch, heads_.at(side), problem_.sides[kOwn].length,
+            problem_.sides.at(side).length};
   }
 
   void* acquire_tensor(const Allocation& allocation) override {
@@ -130,7 +175,13 @@ class Call : TorchMemory {
     const int tag = allocation.tag;
     if (tag == kSaved) return allocate({allocation.bytes}, at::kByte);
     const ScalarType dtype = scalar_type(allocation.dtype);
-    if (tag == kScoreGradient) return allocate_scores(score_sizes(), dtype);
+    for (const Side side : {kOwn, kOfMemory}) {
+      if (tag == tag_for(kScoreGradient, side)) return allocate_scores(score_sizes(side), dtype);
+      if (tag == tag_for(kKeys, side)) {
+        return allocate_rows(given_.at(side == kOwn ? kInput : kMemory),
+                             (side == kOwn ? 3 : 2) * problem_.width, dtype);
+      }
+    }
     at::DimVector sizes(tag < kMostTensors || tag >= kFirstMask ? given_.at(tag).sizes() : shape_);
     if (tag < kMostTensors) sizes[0] = result_rows_.at(tag);
     return allocate(sizes, dtype);
@@ -140,13 +191,23 @@ class Call : TorchMemory {
   const Description& layer_;
   at::IntArrayRef shape_;
   ScalarType input_dtype_;
-  int64_t heads_ = 0;
+  std::array<int64_t, kSideCount> heads_{};
   Problem problem_;
   std::array<Tensor, kTagCount> given_;
   std::array<void*, kTagCount> addresses_{};
   std::array<int64_t, kMostTensors> result_rows_{};  // of a gradient, with all of its parts
   Gradients results_;
 };
+
+// Their tags, in the order of the results.
+std::vector<int> returned_keys(const Arguments& arguments) {
+  std::vector<int> tags;
+  for (const Block& block : arguments.description->blocks) {
+    if (arguments.options.returns_keys && block.attention() != nullptr)
+      tags.push_back(tag_for(kKeys, side_of(block)));
+  }
+  return tags;
+}
 
 }  // namespace
 
@@ -169,27 +230,39 @@ Forwarded forward(const Tensor& input, const Arguments& arguments, bool saves) {
   const bool saves_input = saves_input_itself(problem);
   Gradients results = std::move(call).run(
       plans.get(std::pair(problem, saves), [&] { return plan_forward(problem, saves); }));
-  return {std::move(results[kOutput]), std::move(results[kSaved]), saves_input};
+  Forwarded forwarded{{std::move(results[kOutput])}, std::move(results[kSaved]), saves_input};
+  for (const int tag : returned_keys(arguments))
+    forwarded.results.push_back(std::move(results.at(tag)));
+  return forwarded;
 }
 
-Gradients backward(const Tensor& grad_output, const Tensor& input, ScalarType input_dtype,
+Gradients backward(at::TensorList grads, const Tensor& input, ScalarType input_dtype,
                    const Tensor& saved, const Arguments& arguments, Wanted wanted) {
   thread_local RecentlyUsed<std::pair<Problem, Wanted>, Plan> plans(tuning::kCachedPlans);
+  const Tensor& grad_output = grads.at(0);
   const OpScope scope(grad_output);
   Call call(grad_output, input_dtype, arguments);
   const Problem& problem = call.problem();
   call.give(kOutput, dense(grad_output), scalar_type(problem.stream_dtype()));
   call.give(kInput, dense(input), input_dtype);
+  size_t next = 1;
+  for (const int tag : returned_keys(arguments)) {
+    const Tensor& grad = grads.at(next++);
+    wanted.gradients[tag] = grad.defined();
+    call.give(tag, dense(grad), scalar_type(problem.branch_dtype()));
+  }
   // A saved-tensor hook may have given it back in any form.
   const bool in_place = saved.is_contiguous() && is_aligned(saved, kBufferAlignment);
   call.give(kSaved, in_place ? saved : saved.clone(at::MemoryFormat::Contiguous), at::kByte);
   wanted.spends_saved |= !in_place;
   Gradients gradients = std::move(call).run(
       plans.get(std::pair(problem, wanted), [&] { return plan_backward(problem, wanted); }));
-  for (int m = 0; m < kMaskCount && gradients[kScoreGradient].defined(); ++m) {
-    if (wanted.gradients[kFirstMask + m])
-      gradients.at(kFirstMask + m) =
-          mask_gradient(gradients[kScoreGradient], or_absent(arguments.masks.at(m)));
+  for (const Side side : {kOwn, kOfMemory}) {
+    const Tensor& scores = gradients.at(tag_for(kScoreGradient, side));
+    for (int m = 0; m < kMaskCount && scores.defined(); ++m) {
+      if (const int tag = mask_tag(side, m); wanted.gradients[tag])
+        gradients.at(tag) = mask_gradient(scores, or_absent(arguments.extra(tag)));
+    }
   }
   return gradients;
 }

@@ -17,35 +17,44 @@ std::shared_ptr<const Description> described(std::string_view text);
 // What a call has besides its tensors, and shares with the other layers of a stack.
 struct Options {
   AttentionKind attention = AttentionKind::kMaterialised;
-  bool causal = false;
+  std::array<bool, kSideCount> causal{};
   bool true_keeps = false;  // what True means in a bool mask
   MaybeDtype autocast_dtype;
-  int64_t longest = 0;  // of the sequences, for packed tokens
+  bool returns_keys = false;                  // see Problem
+  std::array<int32_t, kSideCount> longest{};  // of the sequences, for packed tokens
 };
+
+// By their tags, from kFirstMask on.
+using Extras = std::array<MaybeTensor, kExtraCount>;
+
+// For packed tokens, which are [1, tokens, width]: int32, [batch + 1]. Materialised attention also
+// needs a mask that hides what lies past each sequence's end.
+using Starts = std::array<MaybeTensor, kSideCount>;
 
 struct Arguments {
   std::shared_ptr<const Description> description;
   at::TensorList tensors;
-  MaybeMasks masks;
-  // For packed tokens, which are [1, tokens, width]: int32, [batch + 1]. Materialised attention
-  // also needs a mask that hides what lies past each sequence's end.
-  MaybeTensor starts;
+  Extras extras;
+  Starts starts;
   MaybeTensor seed;
   Options options;
+
+  const MaybeTensor& extra(int tag) const { return extras.at(tag - kFirstMask); }
 };
 
 struct Forwarded {
-  Tensor output;
-  Tensor saved;      // bytes; absent unless they were asked for
-  bool saves_input;  // whether the backward needs the input beside them
+  std::vector<Tensor> results;  // the output, and any keys in the blocks' order
+  Tensor saved;                 // bytes; absent unless they were asked for
+  bool saves_input;             // whether the backward needs the input beside them
 };
 
 // `input` has three axes.
 Forwarded forward(const Tensor& input, const Arguments& arguments, bool saves);
 
-// By Tag, and absent unless wanted. `input` may be absent, unless it was to be saved.
+// By Tag, and absent unless wanted. `grads` are those of the results, and the keys' may be absent.
+// So may `input`, unless it was to be saved.
 using Gradients = std::array<Tensor, kTagCount>;
-Gradients backward(const Tensor& grad_output, const Tensor& input, ScalarType input_dtype,
+Gradients backward(at::TensorList grads, const Tensor& input, ScalarType input_dtype,
                    const Tensor& saved, const Arguments& arguments, Wanted wanted);
 
 }  // namespace tileformer::layer

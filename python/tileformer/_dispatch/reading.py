@@ -60,6 +60,13 @@ def _read_afresh(layer: nn.Module, reader: Reader) -> tuple[Reading | str, Seque
     tensors = [at_path(layer, name) for name in tensor_names(description)]
     if len(tensors) > MOST_TENSORS:
         return f"it has over {MOST_TENSORS} tensors, with those of its active adapters", ()
+    for first, *_, cross, head_norms in attentions(description):
+        if (
+            (cross or head_norms)
+            and len(first.weights) == 1
+            and (first.adapters or first.transposed)
+        ):
+            return f"{first.weights[0]} is adapted or transposed, and must be split", ()
     heads = [attention.heads for attention in attentions(description)] or [0]
     if heads[0] != heads[-1]:
         return "its two attentions have different numbers of heads", ()

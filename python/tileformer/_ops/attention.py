@@ -79,7 +79,7 @@ def attention(
         out, probs, dropped = operators.forward(*inputs, seed, *settings)
         weights = probs if dropped is None else dropped
     elif need_weights and kind != "materialised":
-        seeded = *inputs, _C.draw_seed(query) if dropout else None
+        seeded = *inputs, _C.draw_seed(query, 1) if dropout else None
         options = operators.options_for(query, *settings)
         out, statistics, _ = _C.attention_forward(seeded, options, True)
         dtype = weights_dtype(query)

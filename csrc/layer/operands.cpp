@@ -1,0 +1,244 @@
+#include "layer/operands.h"
+
+#include <algorithm>
+
+namespace tileformer::layer {
+namespace {
+
+class Declaration {
+ public:
+  Declaration(Planner& planner, const Problem& problem, const Wanted* wanted, Casts& casts)
+      : planner_(planner),
+        problem_(problem),
+        wanted_(wanted),
+        casts_(casts),
+        dtype_(problem.branch_dtype()) {
+    if (const int64_t seeds = problem.description->seeds)
+      seeds_ = planner.given("seed", kSeed, seeds, 2, DType::kFloat32);
+  }
+
+  BlockOperands of_block(int index, const SavedBlock& saved) {
+    const Block& block = problem_.description->blocks[index];
+    const Attention* attention = block.attention();
+    const int64_t width = problem_.width, outputs = problem_.outputs_of_first(index);
+    const std::vector<Outputs> groups = outputs_of(block);
+    BlockOperands operands{
+        .norm = norm(block.norm, width),
+        .first = linears(block.first, groups, saved.first_weight, outputs, width),
+        .inner = {.dropout = Planner::dropout(inner_site(index), block.inner_dropout, seeds_)},
+        .last = linears(block.last, {{0, 1, 1, kOwn}}, saved.last_weight, width,
+                        problem_.inner_widths.at(index))[0],
+        .join = join(index),
+        .grad_first_bias = vector_gradient(block.first.present_biases(), outputs),
+        .grad_last_bias = vector_gradient(block.last.present_biases(), width),
+        .grad_scale = vector_gradient(block.scale, width)};
+    operands.last.reduced = saved.last_reduced;
+    for (size_t i = 0; i < groups.size(); ++i) {
+      operands.first[i].reduced = saved.first_reduced.at(i);
+      if (attention != nullptr && (is_forward() || !saved.projected.at(i)))
+        add_biases(operands.first[i], block.first, groups[i], outputs);
+    }
+    if (attention == nullptr) {
+      operands.inner.bias = pointwise_bias(block.first, outputs);
+      operands.inner.activation = std::get<FeedForward>(block.inner).activation;
+      return operands;
+    }
+    for (const Norm& head_norm : attention->head_norms)
+      operands.head_norms.push_back(norm(head_norm, width / attention->heads));
+    return operands;
+  }
+
+ private:
+  bool is_forward() const { return wanted_ == nullptr; }
+
+  NormOperands norm(const Norm& norm, int64_t size) {
+    return {{given_vector(norm.weight, size), given_vector(norm.bias, size), norm.eps},
+            vector_gradient(norm.weight, size),
+            vector_gradient(norm.bias, size)};
+  }
+
+  Pointwise join(int index) {
+    const Block& block = problem_.description->blocks[index];
+    require(block.drop_path == 0 || !problem_.packed, "drop path takes no packed tokens");
+    const int64_t run = problem_.description->batch_first ? problem_.sides[kOwn].length : 1;
+    // The scale's gradient needs the branch with its bias.
+    return {
+        .bias = is_forward() || block.scale ? pointwise_bias(block.last, problem_.width) : Buffer(),
+        .dropout = Planner::dropout(join_site(index), block.dropout, seeds_),
+        .scale = given_vector(block.scale, problem_.width),
+        .drop_path = Planner::dropout(path_site(index), block.drop_path, seeds_),
+        .rows_in_a_run = run,
+        .sequences = problem_.batch};
+  }
+
+  std::vector<Linear> linears(const Projection& projection, const std::vector<Outputs>& groups,
+                              const Buffer& saved, int64_t outputs, int64_t inputs) {
+    const std::vector<Buffer> matrices = weights(projection, saved, outputs, inputs);
+    const Buffer gradient = weight_gradient(projection, outputs, inputs);
+    std::vector<Linear> all;
+    for (const Outputs& group : groups) {
+      const int64_t each = outputs / group.shares, first = group.first * each;
+      Linear& linear = all.emplace_back();
+      if (matrices.size() == 1) {
+        linear.parts.push_back({{matrices[0].part(first, group.count * each)}});
+      } else {
+        for (int i = 0; i < group.count; ++i) linear.parts.push_back({{matrices[group.first + i]}});
+      }
+      linear.bundles = bundles(projection, group, outputs, inputs);
+      linear.grad_weight = groups.size() == 1 ? gradient : gradient.part(first, group.count * each);
+      linear.transposes_gradient = projection.transposed;
+    }
+    return all;
+  }
+
+  // One matrix. But beside adapters, several that need no cast stay where they are.
+  std::vector<Buffer> weights(const Projection& projection, const Buffer& saved, int64_t outputs,
+                              int64_t inputs) {
+    if (saved && !is_forward()) return {saved};
+    if (projection.transposed)
+      return {casts_.transposed(given("weight", projection.weights[0], inputs, outputs), saved)};
+    std::vector<Buffer> parts;
+    parts.reserve(projection.weights.size());
+    for (const int weight : projection.weights)
+      parts.push_back(given("weight", weight, outputs / std::ssize(projection.weights), inputs));
+    const bool stay =
+        !projection.adapters.empty() &&
+        std::ranges::all_of(parts, [&](const Buffer& p) { return p.dtype == dtype_; });
+    return stay ? parts : std::vector{casts_.joined(parts, saved)};
+  }
+
+  std::vector<AdapterBundle> bundles(const Projection& projection, const Outputs& group,
+                                     int64_t outputs, int64_t inputs) {
+    std::vector<std::vector<const Adapter*>> alike(1);  // the first have no dropout
+    for (const Adapter& adapter : projection.adapters) {
+      if (group.has(projection, adapter.part))
+        (adapter.dropout == 0 ? alike.front() : alike.emplace_back()).push_back(&adapter);
+    }
+    std::vector<AdapterBundle> all;
+    const int64_t each = outputs / std::ssize(projection.weights);
+    for (const std::vector<const Adapter*>& adapters : alike) {
+      if (adapters.empty()) continue;
+      AdapterBundle& bundle = all.emplace_back();
+      bundle.dropout = Planner::dropout(adapters[0]->site, adapters[0]->dropout, seeds_);
+      const bool is_wide = !is_forward() && !problem_.autocast && dtype_ == DType::kFloat16 &&
+                           std::ranges::any_of(adapters, [&](const Adapter* adapter) {
+                             return problem_.dtypes.at(adapter->up) != dtype_;
+                           });
+      std::vector<Buffer> downs;
+      int64_t ranks = 0;
+      for (const Adapter* adapter : adapters) {
+        const Buffer up = given("adapter", adapter->up, each, adapter->rank);
+        downs.push_back(given("adapter", adapter->down, adapter->rank, inputs));
+        bundle.members.push_back(
+            {.first_rank = std::exchange(ranks, ranks + adapter->rank),
+             .first_output = (adapter->part - group.first) * each,
+             .up = casts_.of(up),
+             .scale = adapter->scale,
+             .up_in_float32 = is_wide ? cast_now(planner_, up, DType::kFloat32) : Buffer(),
+             .grad_down = down_gradient(*adapter, inputs),
+             .grad_up = matrix_gradient({adapter->up}, each, adapter->rank)});
+      }
+      bundle.downs = casts_.joined(downs);
+    }
+    return all;
+  }
+
+  // A GEMM takes its bias in its own type.
+  void add_biases(Linear& linear, const Projection& projection, const Outputs& group,
+                  int64_t outputs) {
+    if (projection.biases.empty()) return;
+    const int64_t each = outputs / group.shares;
+    if (projection.biases.size() == 1) {
+      const Buffer whole = given_vector(projection.biases[0], outputs);
+      linear.parts[0].bias = casts_.of(whole.part(group.first * each, group.count * each));
+      return;
+    }
+    std::vector<Buffer> biases;
+    for (int i = 0; i < group.count; ++i) {
+      const Buffer bias = given_vector(projection.biases[group.first + i], each);
+      biases.push_back(bias ? bias : Buffer{.rows = each, .columns = 1});
+    }
+    if (linear.parts.size() == 1) {
+      linear.parts[0].bias = casts_.joined(biases);
+    } else {
+      for (int i = 0; i < group.count; ++i) linear.parts[i].bias = casts_.of(biases[i]);
+    }
+  }
+
+  // The other kernels take any type, but for the split GEMM's.
+  Buffer pointwise_bias(const Projection& projection, int64_t size) {
+    if (projection.biases.empty()) return {};
+    const Buffer bias = given_vector(projection.biases[0], size);
+    return dtype_ == DType::kFloat32 ? casts_.of(bias) : bias;
+  }
+
+  Buffer given(const char* name, int tensor, int64_t rows, int64_t columns) {
+    return planner_.given(name, tensor, rows, columns, problem_.dtypes.at(tensor));
+  }
+
+  Buffer given_vector(const std::optional<int>& tensor, int64_t size) {
+    return tensor ? given("vector", *tensor, size, 1) : Buffer();
+  }
+
+  bool wants(const std::vector<int>& parts) const {
+    return !is_forward() &&
+           std::ranges::any_of(parts, [&](int tensor) { return wanted_->gradients[tensor]; });
+  }
+
+  // These are absent unless a part is wanted. Autograd converts a gradient to its tensor's dtype.
+  Buffer vector_gradient(const std::vector<int>& parts, int64_t size) {
+    return wants(parts) ? planner_.result("vector gradient", parts[0], size, 1, common_dtype(parts))
+                        : Buffer();
+  }
+
+  Buffer vector_gradient(const std::optional<int>& tensor, int64_t size) {
+    return tensor ? vector_gradient(std::vector{*tensor}, size) : Buffer();
+  }
+
+  Buffer down_gradient(const Adapter& adapter, int64_t inputs) {
+    if (!wants({adapter.down})) return {};
+    return planner_.result("weight gradient", adapter.down, adapter.rank, inputs,
+                           problem_.dtypes.at(adapter.down));
+  }
+
+  Buffer weight_gradient(const Projection& projection, int64_t outputs, int64_t inputs) {
+    if (projection.transposed) std::swap(outputs, inputs);
+    return matrix_gradient(projection.weights, outputs, inputs);
+  }
+
+  // A GEMM writes its operands' dtype or float32.
+  Buffer matrix_gradient(const std::vector<int>& parts, int64_t rows, int64_t columns) {
+    if (!wants(parts)) return {};
+    return planner_.result("weight gradient", parts[0], rows, columns,
+                           common_dtype(parts) == dtype_ ? dtype_ : DType::kFloat32);
+  }
+
+  DType common_dtype(const std::vector<int>& parts) const {
+    const DType first = problem_.dtypes.at(parts[0]);
+    const bool agree =
+        std::ranges::all_of(parts, [&](int part) { return problem_.dtypes.at(part) == first; });
+    return agree ? first : DType::kFloat32;
+  }
+
+  Planner& planner_;
+  const Problem& problem_;
+  const Wanted* wanted_;
+  Casts& casts_;
+  DType dtype_;
+  Buffer seeds_;
+};
+
+}  // namespace
+
+std::vector<BlockOperands> declare_operands(Planner& planner, const Problem& problem,
+                                            const Saved& saved, const Wanted* wanted,
+                                            Casts& casts) {
+  Declaration declaration(planner, problem, wanted, casts);
+  std::vector<BlockOperands> operands;
+  operands.reserve(problem.description->blocks.size());
+  for (int block = 0; block < std::ssize(problem.description->blocks); ++block)
+    operands.push_back(declaration.of_block(block, saved.at(block)));
+  return operands;
+}
+
+}  // namespace tileformer::layer

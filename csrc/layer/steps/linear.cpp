@@ -1,0 +1,145 @@
+#include "layer/steps/linear.h"
+
+#include <algorithm>
+
+namespace tileformer::layer {
+namespace {
+
+Matrix columns_of(const Buffer& buffer, int64_t first, int64_t count) {
+  return Matrix::batched(buffer.from_element(first), 1, buffer.rows, count, buffer.columns);
+}
+
+Buffer dropped(Planner& planner, const Buffer& input, const Drop& dropout) {
+  if (!dropout) return input;
+  const Buffer result = planner.temporary_like("adapter input", input);
+  apply_pointwise(planner, {.dropout = dropout}, input, {}, result);
+  return result;
+}
+
+bool wants_a_down(const AdapterBundle& bundle) {
+  return std::ranges::any_of(bundle.members, [](const AdapterBundle::Member& member) {
+    return static_cast<bool>(member.grad_down);
+  });
+}
+
+}  // namespace
+
+void apply_linear(Planner& planner, const Linear& linear, const Buffer& input, const Buffer& output,
+                  bool is_repeat) {
+  int64_t column = 0;
+  for (const auto& [weight, bias] : linear.parts) {
+    gemm(planner, Matrix::of(input), weight.for_output(),
+         columns_of(output, column, weight.matrix.rows), {.bias = bias});
+    column += weight.matrix.rows;
+  }
+
+  int64_t ranks = 0;
+  for (const AdapterBundle& bundle : linear.bundles) ranks += bundle.downs.rows;
+  if (ranks == 0) return;
+  const Buffer reduced = linear.reduced
+                             ? linear.reduced
+                             : planner.temporary("reduced input", input.rows, ranks, input.dtype);
+  column = 0;
+  for (const auto& [downs, dropout, members] : linear.bundles) {
+    if (!is_repeat) {
+      gemm(planner, Matrix::of(dropped(planner, input, dropout)), Matrix::of(downs).transposed(),
+           columns_of(reduced, column, downs.rows));
+    }
+    for (const AdapterBundle::Member& member : members) {
+      const Matrix result = columns_of(output, member.first_output, member.up.rows);
+      gemm(planner, columns_of(reduced, column + member.first_rank, member.up.columns),
+           Matrix::of(member.up).transposed(), result,
+           {.alpha = member.scale, .addend = result.buffer});
+    }
+    column += downs.rows;
+  }
+}
+
+LinearGradient::LinearGradient(Planner& planner, const Linear& linear, const Buffer& grad_output)
+    : planner_(&planner),
+      linear_(&linear),
+      grad_output_(grad_output),
+      reduced_gradients_(linear.bundles.size()) {
+  int64_t column = 0;
+  for (const AdapterBundle& bundle : linear.bundles) {
+    for (const AdapterBundle::Member& member : bundle.members) {
+      if (!member.grad_up) continue;
+      gemm(planner, columns_of(grad_output, member.first_output, member.up.rows).transposed(),
+           columns_of(linear.reduced, column + member.first_rank, member.up.columns),
+           Matrix::of(member.grad_up), {.alpha = member.scale});
+    }
+    column += bundle.downs.rows;
+  }
+}
+
+bool LinearGradient::reads_input() const {
+  return linear_->grad_weight || std::ranges::any_of(linear_->bundles, wants_a_down);
+}
+
+void LinearGradient::differentiate_weights(const Buffer& input) {
+  const bool swaps = linear_->transposes_gradient;
+  differentiate_weight(*planner_, swaps ? input : grad_output_, swaps ? grad_output_ : input,
+                       linear_->grad_weight);
+  for (size_t bundle = 0; bundle < linear_->bundles.size(); ++bundle) {
+    if (wants_a_down(linear_->bundles[bundle])) differentiate_downs(bundle, input);
+  }
+}
+
+void LinearGradient::pass_back(const Buffer& grad_input, bool add) {
+  int64_t column = 0;
+  for (const Linear::Part& part : linear_->parts) {
+    gemm(*planner_, columns_of(grad_output_, column, part.weight.matrix.rows),
+         part.weight.for_gradient(), Matrix::of(grad_input),
+         {.addend = add || column > 0 ? grad_input : Buffer()});
+    column += part.weight.matrix.rows;
+  }
+  for (size_t bundle = 0; bundle < linear_->bundles.size(); ++bundle) {
+    const auto& [downs, dropout, members] = linear_->bundles[bundle];
+    const Buffer grad = cast_now(*planner_, reduced_gradient(bundle), downs.dtype);
+    const Buffer term = !dropout ? grad_input
+                                 : planner_->temporary("adapter input gradient", grad_input.rows,
+                                                       grad_input.columns, downs.dtype);
+    project_gradient(*planner_, grad, {downs}, term, !dropout);
+    if (dropout) apply_pointwise(*planner_, {.dropout = dropout}, term, grad_input, grad_input);
+  }
+}
+
+// `up` starts at zero and stays small. Beside float16 weights, stock keeps this product in float32,
+// where it does not underflow; so those adapters come with `up_in_float32`.
+Buffer LinearGradient::reduced_gradient(size_t bundle) {
+  Buffer& grad = reduced_gradients_[bundle];
+  if (grad) return grad;
+  const auto& [downs, dropout, members] = linear_->bundles[bundle];
+  const bool is_wide = static_cast<bool>(members.front().up_in_float32);
+  if (is_wide && !grad_output_in_float32_)
+    grad_output_in_float32_ = cast_now(*planner_, grad_output_, DType::kFloat32);
+  const Buffer source = is_wide ? grad_output_in_float32_ : grad_output_;
+  grad = planner_->temporary("reduced gradient", source.rows, downs.rows, source.dtype);
+  for (const AdapterBundle::Member& member : members) {
+    gemm(*planner_, columns_of(source, member.first_output, member.up.rows),
+         Matrix::of(is_wide ? member.up_in_float32 : member.up),
+         columns_of(grad, member.first_rank, member.up.columns), {.alpha = member.scale});
+  }
+  return grad;
+}
+
+void LinearGradient::differentiate_downs(size_t bundle, const Buffer& input) {
+  const auto& [downs, dropout, members] = linear_->bundles[bundle];
+  const Buffer grad = reduced_gradient(bundle);
+  const Buffer seen = cast_now(*planner_, dropped(*planner_, input, dropout), grad.dtype);
+  if (members.size() == 1 && members[0].grad_down.dtype == DType::kFloat32)
+    return differentiate_weight(*planner_, grad, seen, members[0].grad_down);
+  const Buffer joined =
+      planner_->temporary("joined gradient", downs.rows, downs.columns, DType::kFloat32);
+  differentiate_weight(*planner_, grad, seen, joined);
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
+    Casts casts(*planner_, dtype);
+    for (const AdapterBundle::Member& member : members) {
+      if (member.grad_down && member.grad_down.dtype == dtype)
+        casts.of(joined.part(member.first_rank, member.up.columns), member.grad_down);
+    }
+    casts.finish();
+  }
+}
+
+}  // namespace tileformer::layer

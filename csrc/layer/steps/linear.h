@@ -1,0 +1,70 @@
+// A projection with its adapters. Those are small GEMMs that add to the output in place, so no
+// weight is ever merged.
+#pragma once
+
+#include "layer/steps/gemm.h"
+#include "layer/steps/rows.h"
+
+namespace tileformer::layer {
+
+// Adapters that see the same input, and so share the GEMMs that read it or add to its gradient.
+struct AdapterBundle {
+  struct Member {
+    int64_t first_rank;    // among the bundle's
+    int64_t first_output;  // among the projection's
+    Buffer up;             // [outputs, rank]
+    double scale;
+    Buffer up_in_float32;  // see LinearGradient
+    Buffer grad_down;      // these two may be absent
+    Buffer grad_up;
+  };
+
+  Buffer downs;  // [ranks, inputs]: one above the other
+  Drop dropout;
+  std::vector<Member> members;
+};
+
+struct Linear {
+  struct Part {
+    Weight weight;
+    Buffer bias;  // may be absent
+  };
+
+  std::vector<Part> parts;  // whose outputs lie side by side
+  std::vector<AdapterBundle> bundles;
+  // [tokens, the ranks of all bundles]: dropout(input) @ downs^T, if it is saved.
+  Buffer reduced;
+  // These may be absent. A transposed weight has a transposed gradient.
+  Buffer grad_weight;
+  bool transposes_gradient = false;
+
+  // Of one that has one part.
+  const Weight& weight() const { return parts.at(0).weight; }
+};
+
+// It fills `linear.reduced`, unless a backward is repeating it.
+void apply_linear(Planner& planner, const Linear& linear, const Buffer& input, const Buffer& output,
+                  bool is_repeat = false);
+
+// The way back from a projection's output, in two steps that may come in either order.
+class LinearGradient {
+ public:
+  LinearGradient(Planner& planner, const Linear& linear, const Buffer& grad_output);
+
+  bool reads_input() const;
+  void differentiate_weights(const Buffer& input);
+
+  void pass_back(const Buffer& grad_input, bool add);
+
+ private:
+  Buffer reduced_gradient(size_t bundle);
+  void differentiate_downs(size_t bundle, const Buffer& input);
+
+  Planner* planner_;
+  const Linear* linear_;
+  Buffer grad_output_;
+  Buffer grad_output_in_float32_;
+  std::vector<Buffer> reduced_gradients_;  // by bundle, once they are there
+};
+
+}  // namespace tileformer::layer
