@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tileformer
-from support.huggingface import build, inputs_for
+from support.huggingface import build, fused_layers, inputs_for, transformers
 from support.profiling import kernels_of
 
 
@@ -56,6 +56,66 @@ def test_so_does_a_pooler(device):
     stock, inputs = build("Bert", device), inputs_for("Bert", device)
     inputs["attention_mask"] = inputs["attention_mask"].flip(1)
     assert_close(skipping(stock)(**inputs).pooler_output, stock(**inputs).pooler_output)
+
+
+@pytest.mark.parametrize(
+    ("family", "task", "options"),
+    [
+        ("SiglipText", "Model", {}),
+        ("GPT2", "ForSequenceClassification", {}),
+        ("GPT2", "DoubleHeadsModel", {}),
+        ("Bart", "ForQuestionAnswering", {}),
+        ("Electra", "ForMultipleChoice", {"summary_type": "last"}),
+        ("Wav2Vec2", "ForCTC", {}),
+        ("Wav2Vec2", "Model", {"add_adapter": True}),
+    ],
+    ids=str,
+)
+def test_other_models_that_read_padding(family, task, options):
+    with pytest.warns(UserWarning, match=f"{family}{task} may read padded positions"):
+        ours = skipping(build(family, "cpu", task, **options))
+    assert not any(layer.skip_padding for layer in fused_layers(ours))
+
+
+@pytest.mark.parametrize(
+    ("family", "task"),
+    [
+        ("Electra", "ForPreTraining"),
+        ("Camembert", "ForMaskedLM"),
+        ("GPT2", "ForTokenClassification"),
+        ("Marian", "MTModel"),
+        ("MBart", "ForSequenceClassification"),
+        ("Wav2Vec2", "ForSequenceClassification"),
+    ],
+)
+@pytest.mark.filterwarnings("error:tileformer")
+def test_other_models_that_read_real_tokens(family, task):
+    stock, inputs = build(family, "cpu", task).eval(), inputs_for(family, "cpu")
+    if family == "MBart":  # which is pooled at an end-of-text token
+        inputs = inputs_for("Bert", "cpu")
+        inputs["input_ids"].clamp_(min=3)[:, 2] = stock.config.eos_token_id
+    ours = skipping(stock)
+    assert all(layer.skip_padding for layer in fused_layers(ours))
+    logits = [model(**inputs).logits for model in (ours, stock)]
+    if task != "ForSequenceClassification":
+        real = inputs.get("decoder_attention_mask", inputs["attention_mask"]).bool()
+        logits = [x[real] for x in logits]
+    assert_close(*logits)
+
+
+@pytest.mark.parametrize("family", ["CLIP", "Siglip"])
+@pytest.mark.parametrize("left", [False, True])
+@pytest.mark.filterwarnings("ignore:tileformer")
+def test_two_towers_are_pooled_as_in_stock(device, family, left):
+    towers = {f"{k}_config": build(family + k.title(), "cpu").config for k in ("text", "vision")}
+    config = getattr(transformers, f"{family}Config")(**towers)
+    stock = getattr(transformers, f"{family}Model")(config).to(device)
+    inputs = inputs_for(f"{family}Text", device)
+    inputs["input_ids"][:, 4] = 3  # the end of text
+    inputs["input_ids"].masked_fill_(inputs["attention_mask"] == 0, 3)
+    inputs = {name: x.flip(1) if left else x for name, x in inputs.items()}
+    inputs |= inputs_for(f"{family}Vision", device)
+    assert_close(skipping(stock)(**inputs).logits_per_text, stock(**inputs).logits_per_text)
 
 
 def test_a_decoder_is_said_to_need_the_encoders_mask():

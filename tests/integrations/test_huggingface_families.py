@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import tileformer
-from support.accuracy import assert_accurate, differentiate, stock_training_path
+from support.accuracy import differentiate, stock_training_path
 from support.huggingface import (
     MORE_FAMILIES,
     build,
@@ -18,10 +18,9 @@ from support.huggingface import (
     fusing,
     inputs_for,
     transformers,
-    with_key_biases_joined,
 )
+from support.whole_models import assert_close, check, choices_of, fused, real, run
 from tileformer._blocks.call import Layers
-from tileformer._diagnostics.explain import recorded_choices
 
 DECODERS = ["GPT2", "Bart", "Whisper"]
 KINDS = [*DECODERS, "MPNet", "CLIPText", "Dinov2", "Wav2Vec2"]
@@ -39,80 +38,6 @@ def twins(family, device, task="Model", *, lean=False, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "tileformer")
         return stock, tileformer.convert(copy.deepcopy(stock), skip_padding=lean, save_memory=lean)
-
-
-def assert_close(ours, expected):
-    torch.testing.assert_close(ours, expected, atol=2e-4, rtol=2e-4)
-
-
-def choices_of(model, call):
-    """What `call` returns, and the layers' slowest choices."""
-    with recorded_choices() as choices:
-        result = call()
-    return result, [choices[id(layer)] for layer in fused_layers(model)]
-
-
-def fused(model, call):
-    result, choices = choices_of(model, call)
-    assert {choice.path for choice in choices} == {"fused"}, choices
-    return result
-
-
-def cache_of(output):
-    return next((v for v in output.values() if isinstance(v, transformers.Cache)), None)
-
-
-def held(cache):
-    """The keys and values, as [batch, tokens, heads, size]: the target's, and then any memory's."""
-    is_double = isinstance(cache, transformers.EncoderDecoderCache)
-    parts = (cache.self_attention_cache, cache.cross_attention_cache) if is_double else (cache,)
-    return [
-        [x.transpose(1, 2) for layer in part.layers for x in (layer.keys, layer.values)]
-        for part in parts
-    ]
-
-
-def real(x, mask):
-    if mask is None:
-        return x
-    return x * mask[:, :: mask.size(1) // x.size(1)].view(*x.shape[:2], *[1] * (x.dim() - 2))
-
-
-def run(model, inputs, autocast=None):
-    """The real tokens' states, keys and values, and the gradients that all those give."""
-    dtype = next(model.parameters()).dtype
-    inputs = {name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()}
-    with torch.autocast(model.device.type, autocast, enabled=autocast is not None):
-        output = model(**inputs)
-    source = inputs.get("attention_mask")
-    masks = inputs.get("decoder_attention_mask", source), source
-    outputs = [real(output.last_hidden_state, masks[0])]
-    if (cache := cache_of(output)) is not None:
-        outputs += [
-            real(x, mask) for part, mask in zip(held(cache), masks, strict=False) for x in part
-        ]
-    layers = {f"layer {i}": layer for i, layer in enumerate(fused_or_stock_layers(model))}
-    leaves = dict(nn.ModuleDict(layers).named_parameters())
-    leaves |= {n: p for n, p in model.named_parameters() if "relative_attention_bias" in n}
-    return with_key_biases_joined(differentiate(tuple(outputs), leaves))
-
-
-def fused_or_stock_layers(model):
-    names = ("layer", "layers", "h")
-    return [m for name, m in model.named_modules() if f"..{name}".split(".")[-2] in names]
-
-
-def check(stock, ours, inputs):
-    if ours.device.type != "cuda":
-        assert_close(fused(ours, lambda: run(ours, inputs)), run(stock, inputs))
-        return
-    with stock_training_path():
-        exact = run(copy.deepcopy(stock).double(), inputs)
-    for autocast in (None, torch.bfloat16):
-        results = fused(ours, lambda autocast=autocast: run(ours, inputs, autocast))
-        with stock_training_path():
-            peer = run(stock, inputs, autocast)
-        assert_accurate(results, peer, exact, autocast or torch.float32)
 
 
 def left_padded(inputs):
@@ -237,9 +162,10 @@ def test_tileformers_cache_serves_a_converted_model(device):
     )
     inputs = left_padded(inputs_for("GPT2", device))
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    options["prefix_allowed_tokens_fn"] = lambda *_: [7]
     name = fused_layers(ours)[0].family.cache
     logits = [
-        model.generate(**inputs, **options, **{name: HuggingFaceCache(model, 32)}).logits[0]
+        model.generate(**inputs, **options, **{name: HuggingFaceCache(model, 32)}).logits
         for model in (ours, stock)
     ]
     torch.testing.assert_close(*logits, atol=0.02, rtol=0.02)  # it holds bfloat16
@@ -275,6 +201,18 @@ def test_gradient_checkpointing(device, family, reentrant):
     assert_close(*gradients)
 
 
+def test_checkpointing_repeats_a_call_that_recorded_attentions(device):
+    inputs, gradients = inputs_for("GPT2", device), []
+    for model in twins("GPT2", device, attn_implementation="eager"):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        output = model(**inputs, output_attentions=True)
+        gradients.append(
+            differentiate((output[0], *output.attentions), dict(model.named_parameters()))
+        )
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+    fused(model, lambda: model(**inputs)[0].sum().backward())
+
+
 def test_layer_drop_skips_the_layers_that_stock_skips(device):
     options = {"encoder_layerdrop": 0.5, "decoder_layerdrop": 0.5, "use_cache": False}
     inputs, outputs = inputs_for("Bart", device), []
@@ -297,8 +235,9 @@ def test_an_encoders_float16_output_stays_finite(device):
 @pytest.mark.parametrize("family", ["GPT2", "Bart", "MPNet", "CLIPText"])
 def test_compiles(device, family):
     torch.compiler.reset()
-    ours, inputs = twins(family, device)[1], inputs_for(family, device)
-    graphs = []
+    # In transformers 5.17, BART's own layer drop, and its building a cache, break the graph.
+    ours = twins(family, device, **({"use_cache": False} if family == "Bart" else {}))[1].eval()
+    inputs, graphs = inputs_for(family, device), []
 
     def backend(graph, example):
         graphs.append(graph.print_readable(print_output=False))

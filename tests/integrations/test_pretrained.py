@@ -1,6 +1,7 @@
-"""A pretrained model, whose outliers random weights lack.
+"""Pretrained models, whose outliers random weights lack.
 
-TILEFORMER_TEST_MODEL is its name on the Hugging Face Hub, or its folder.
+TILEFORMER_TEST_MODEL is a BERT's name on the Hugging Face Hub, or its folder. The other families
+come from the Hub too, unless TILEFORMER_TEST_MODELS is a folder that has them under those names.
 """
 
 import copy
@@ -14,8 +15,15 @@ import tileformer
 from support.accuracy import assert_accurate, same_operators_off_the_gpu, stock_training_path
 from support.huggingface import transformers
 from support.layers import PRECISIONS
+from support.whole_models import check
 
 MODEL = os.environ.get("TILEFORMER_TEST_MODEL", "sentence-transformers/all-MiniLM-L6-v2")
+OTHERS = [
+    "distilbert/distilgpt2",
+    "openai/whisper-tiny",
+    "facebook/dinov2-small",
+    "sentence-transformers/all-mpnet-base-v2",
+]
 WEATHER = [
     "Heavy rain is expected across the north by Tuesday evening.",
     "It snowed all night.",
@@ -84,3 +92,35 @@ def test_fine_tuning_follows_stock():
         curves.append(losses)
     assert curves[0] == pytest.approx(curves[1], abs=0.01)
     assert curves[0][-1] < curves[0][0] - 0.02
+
+
+def inputs_of(name, config):
+    """Padded sentences; or chirps, and rings of colour."""
+    if config.model_type == "dinov2":
+        axis = torch.linspace(-1, 1, 224)
+        rates = torch.arange(1.0, 7.0).view(2, 3, 1, 1)
+        return {"pixel_values": 2 * (3 * rates * axis.hypot(axis[:, None] + 0.3)).sin()}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    text = tokenizer([" ".join(WEATHER), *COOKING], padding=True, return_tensors="pt")
+    if config.model_type != "whisper":
+        return dict(text)
+    time = torch.arange(80_000) / 16_000
+    chirps = [(rate * time**2).sin().numpy() for rate in (500, 1500)]
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
+    sound = extractor(chirps, sampling_rate=16_000, return_tensors="pt").input_features
+    return {"input_features": sound, **{f"decoder_{key}": x[:2] for key, x in text.items()}}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_families(name):
+    name = os.path.join(os.environ.get("TILEFORMER_TEST_MODELS", ""), name)
+    try:
+        stock = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).cuda()
+        inputs = {key: x.cuda() for key, x in inputs_of(name, stock.config).items()}
+    except OSError as error:
+        pytest.skip(f"{name} cannot be loaded: {error}")
+    for lean in (False, True):
+        ours = tileformer.convert(copy.deepcopy(stock), skip_padding=lean, save_memory=lean)
+        check(stock, ours, inputs)

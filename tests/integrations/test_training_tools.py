@@ -97,14 +97,24 @@ def test_lightning(device, tmp_path):
     assert_trained_alike(ours, stock, initial)
 
 
-def test_the_hugging_face_trainer(device, tmp_path):
-    from support.huggingface import build, inputs_for, transformers
+@pytest.mark.parametrize(
+    ("family", "task"),
+    [
+        ("Bert", "ForSequenceClassification"),
+        ("GPT2", "LMHeadModel"),
+        ("Bart", "ForConditionalGeneration"),
+    ],
+)
+def test_the_hugging_face_trainer(device, tmp_path, family, task):
+    from support.huggingface import build, fusing, inputs_for, transformers
 
     pytest.importorskip("accelerate")
-    stock = build("Bert", "cpu", "ForSequenceClassification")
+    stock = build(family, "cpu", task)
     ours = tileformer.convert(copy.deepcopy(stock), skip_padding=True)
     initial, inputs = copy.deepcopy(stock.state_dict()), inputs_for("Bert", "cpu", range(2, 18))
-    data = [{"labels": i % 2, **{k: v[i] for k, v in inputs.items()}} for i in range(16)]
+    tokens = inputs["input_ids"].where(inputs["attention_mask"].bool(), -100)
+    inputs["labels"] = torch.arange(16) % 2 if family == "Bert" else tokens
+    data = [{name: x[i] for name, x in inputs.items()} for i in range(16)]
     arguments = transformers.TrainingArguments(
         tmp_path,
         use_cpu=device != "cuda",
@@ -118,8 +128,9 @@ def test_the_hugging_face_trainer(device, tmp_path):
     losses = []
     for model in (stock, ours):
         trainer = transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data)
-        trainer.train()
-        losses.append(trainer.evaluate()["eval_loss"])
+        with fusing(device):
+            trainer.train()
+            losses.append(trainer.evaluate()["eval_loss"])
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)
     assert_trained_alike(ours, stock, initial)
     trainer.save_model(tmp_path / "last")

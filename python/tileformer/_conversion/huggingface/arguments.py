@@ -4,12 +4,18 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from transformers.utils.output_capturing import _active_collector
+
+from ..._runtime.internals import is_in_backward
 
 # A model gives these to any attention but transformers' own, in place of a mask.
 SPARSE = {"indices": "sparse attention", "block_indices": "sparse attention"}
 # These change the result. Neither a fused layer nor a cache has them.
 UNSERVED = ("softcap", "s_aux", "sinks", *SPARSE)
+
+# By a config's id. Checkpointing runs a layer again once its recorder has gone, on the same path.
+_last_recorded: set[tuple[int, str]] = set()
 
 
 def is_requested(output: str, config: Any, arguments: dict[str, Any]) -> bool:
@@ -19,6 +25,17 @@ def is_requested(output: str, config: Any, arguments: dict[str, Any]) -> bool:
     """
     if arguments[output] if output in arguments else getattr(config, output, False):
         return True
+    if torch.compiler.is_compiling():  # a graph cannot read a recorder that is outside it
+        return getattr(_active_collector, "compiling", False) and _is_recorded(output)
+    key = id(config), output
+    if _is_recorded(output):
+        _last_recorded.add(key)
+    elif _last_recorded and not is_in_backward():
+        _last_recorded.discard(key)
+    return key in _last_recorded
+
+
+def _is_recorded(output: str) -> bool:
     recorded = _active_collector.get()
     return bool(recorded) and output.removeprefix("output_") in recorded
 

@@ -137,4 +137,5 @@ def _with_padding(structure: Structure, real: Tensor, can_wait: bool) -> Structu
     if structure.documents is not None:
         return None
     sees_any = None if all_see else sees[:, None, :, None]
-    return structure._replace(padding=real[:, None, None].clone(), sees_any=sees_any)
+    # Not by `_replace`, whose result Dynamo mangles at a graph break.
+    return Structure(*structure[:2], real[:, None, None].clone(), sees_any, None)

@@ -24,13 +24,16 @@ def watch(model: nn.Module) -> list[Tensor]:
         if mask is not None:
             record(mask.isneginf() if mask.is_floating_point() else mask)
 
+    def read_output(_: nn.Module, __: Any, output: Any) -> None:
+        record(~(output[0] if isinstance(output, tuple) else output).any(-1))
+
     for layer in model.modules():
         if not vars(layer).get("skip_padding"):
             continue
         if isinstance(layer, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
             layer.self_attn.register_forward_pre_hook(read_mask, with_kwargs=True)
         elif hasattr(type(layer), "family"):  # Hugging Face's masks have many forms
-            layer.register_forward_hook(lambda _, __, output: record(~output.any(-1)), prepend=True)
+            layer.register_forward_hook(read_output, prepend=True)
     return found
 
 
