@@ -1,5 +1,6 @@
 """The extension's sources and flags, and the command that compiles it."""
 
+import copy
 import importlib.util
 import json
 import os
@@ -43,6 +44,27 @@ def _sources(pattern: str) -> list[str]:
 
 
 _HOPPER_SOURCES = _sources("hopper/*.cu")
+# Reading PyTorch's and the standard library's headers is most of the time that these files take.
+# So each group is compiled as one file, and no two files of a group can share a private name.
+_GROUPS = {
+    "ops": ("csrc/ops/",),
+    "bindings": ("csrc/bindings/", "csrc/module.cpp"),
+    "layer": ("csrc/layer/",),
+}
+
+
+def _grouped(sources: list[str], folder: Path) -> list[str]:
+    folder.mkdir(parents=True, exist_ok=True)
+    units, rest = [], sources
+    for name, prefixes in _GROUPS.items():
+        members = [Path(source) for source in rest if source.startswith(prefixes)]
+        rest = [source for source in rest if not source.startswith(prefixes)]
+        text = "".join(f'#include "{member.relative_to("csrc")}"\n' for member in members)
+        unit = folder / f"all_{name}.cpp"
+        if not unit.exists() or unit.read_text() != text:  # or ninja would compile it again
+            unit.write_text(text)
+        units.append(str(unit))
+    return units + rest
 
 
 class _Build(BuildExtension):
@@ -54,7 +76,9 @@ class _Build(BuildExtension):
             include_dirs=extension.include_dirs,
             extra_postargs=_flags(["sm_90a"]),
         )
-        super().build_extension(extension)
+        grouped = copy.copy(extension)
+        grouped.sources = _grouped(extension.sources, Path(self.build_temp))
+        super().build_extension(grouped)
 
     def run(self) -> None:
         """Notes beside the extension what it was built for, which the import checks."""

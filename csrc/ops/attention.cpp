@@ -11,9 +11,9 @@ int bound_of(int64_t reach) {
   return reach < 0 || reach > Band::kUnbounded ? Band::kUnbounded : static_cast<int>(reach);
 }
 
-class Attention {
+class AttentionCall {
  public:
-  Attention(const AttentionInputs& inputs, const AttentionOptions& options)
+  AttentionCall(const AttentionInputs& inputs, const AttentionOptions& options)
       : query_(or_absent(inputs[kQuery])),
         key_(or_absent(inputs[kKey])),
         value_(or_absent(inputs[kValue])),
@@ -182,7 +182,7 @@ class Attention {
 AttentionResults attention_forward(const AttentionInputs& inputs, const AttentionOptions& options,
                                    bool save) {
   const OpScope scope(or_absent(inputs[kQuery]));
-  return Attention(inputs, options).forward(save);
+  return AttentionCall(inputs, options).forward(save);
 }
 
 ForEachGradient<MaybeTensor> attention_backward(const Tensor& grad_out,
@@ -192,13 +192,14 @@ ForEachGradient<MaybeTensor> attention_backward(const Tensor& grad_out,
                                                 const AttentionOptions& options,
                                                 const ForEachGradient<bool>& wanted) {
   const OpScope scope(grad_out);
-  return Attention(inputs, options).backward(grad_out, or_absent(grad_weights), results, wanted);
+  return AttentionCall(inputs, options)
+      .backward(grad_out, or_absent(grad_weights), results, wanted);
 }
 
 Tensor attention_weights(const AttentionInputs& inputs, const Tensor& statistics,
                          const AttentionOptions& options, bool averages, ScalarType dtype) {
   const OpScope scope(statistics);
-  return Attention(inputs, options).weights(statistics, averages, dtype);
+  return AttentionCall(inputs, options).weights(statistics, averages, dtype);
 }
 
 }  // namespace tileformer
