@@ -11,11 +11,13 @@
 namespace tileformer {
 namespace {
 
-// Attributes that no reader looks at: most of a module's own, and transformers' numbering of layers
-// that are otherwise alike. Telling them by the name's address spares a cache miss on each value.
+// Attributes that no reader looks at: most of a module's own, and what transformers and PEFT note
+// of a layer's place among others that are alike. Telling them by the name's address spares a cache
+// miss on each value.
 bool is_unread(PyObject* name) {
   static const auto kUnread = [] {
     constexpr std::array kNames{"layer_idx",
+                                "kwargs",
                                 "_buffers",
                                 "_non_persistent_buffers_set",
                                 "_is_full_backward_hook",
@@ -130,8 +132,9 @@ class Walk {
     if (value == Py_None || PyBool_Check(value))
       return add(reinterpret_cast<uintptr_t>(value)), true;
     if (PyFloat_Check(value)) return add(std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(value))), true;
-    if (!PyLong_CheckExact(value) && !PyUnicode_CheckExact(value)) return false;
-    return add(PyObject_Hash(value)), true;
+    if (PyUnicode_CheckExact(value)) return add(PyObject_Hash(value)), true;
+    if (!PyLong_CheckExact(value)) return false;
+    return add(PyLong_AsUnsignedLongLongMask(value)), true;  // -1 and -2 have one hash
   }
 
   bool add_plain(PyObject* value) {

@@ -10,6 +10,10 @@
 #include "kernels/activation/activation.h"
 
 namespace tileformer {
+
+// The two for whole, aligned packs are built apart, so that neither pays for the other's registers.
+enum class PointwiseForm : uint8_t { kWholeActivated, kWholeScaled, kAny };
+
 namespace {
 
 constexpr int kBackwardBlocksPerMultiprocessor = 3;
@@ -35,34 +39,37 @@ __device__ __forceinline__ void load_path_factors(float (&factors)[kRows], const
   }
 }
 
-template <class X, bool kScaled, class Body>
+template <class X, PointwiseForm kForm, class Body>
 __device__ __forceinline__ void with_function(Activation activation, Body body) {
-  if constexpr (kScaled) {
+  if constexpr (kForm == PointwiseForm::kWholeScaled) {
     body(Identity{});
   } else {
     with_activation<X>(activation, body);
   }
 }
 
-// Calls `body(x, y, is_whole, is_scaled)`.
+// Calls `body(x, y, form)`.
 template <class Body>
-void with_variant(const ActivationProblem& p, bool others_are_aligned, Body body) {
+void with_form(const ActivationProblem& p, bool others_are_aligned, Body body) {
   require(!p.scales.any() || p.activation == Activation::kIdentity, "scales take no activation");
   const bool whole = others_are_aligned && p.width % kPackSize == 0 &&
                      vector_aligned(p.x, p.bias.data, p.scales.by_column.data);
   with_type_pair(p.x_dtype, p.y_dtype, [&](auto x, auto y) {
-    with_flag(whole, [&](auto is_whole) {
-      with_flag(p.scales.any(), [&](auto is_scaled) { body(x, y, is_whole, is_scaled); });
-    });
+    if (!whole) return body(x, y, std::integral_constant<PointwiseForm, PointwiseForm::kAny>{});
+    if (p.scales.any())
+      return body(x, y, std::integral_constant<PointwiseForm, PointwiseForm::kWholeScaled>{});
+    body(x, y, std::integral_constant<PointwiseForm, PointwiseForm::kWholeActivated>{});
   });
 }
 
 }  // namespace
 
-template <class X, class Y, bool kWhole, bool kScaled>
+template <class X, class Y, PointwiseForm kForm>
 __global__ void __launch_bounds__(kStackedBlockThreads)
     bias_activation_dropout_forward(const ActivationForwardParams params, unsigned chunks) {
   await_earlier_kernels();
+  constexpr bool kWhole = kForm != PointwiseForm::kAny,
+                 kScaled = kForm != PointwiseForm::kWholeActivated;
   constexpr int kRows = rows_per_thread(sizeof(Y));
   const ActivationProblem& p = params.problem;
   const ThreadPacks<kRows, kWhole> packs(blockIdx.x / chunks, blockIdx.x % chunks, p.rows, p.width);
@@ -78,7 +85,7 @@ __global__ void __launch_bounds__(kStackedBlockThreads)
     load_path_factors(path, p.scales, packs.first_row);
   }
 
-  with_function<X, kScaled>(p.activation, [&](auto activation) {
+  with_function<X, kForm>(p.activation, [&](auto activation) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       float y[kPackSize];
@@ -93,10 +100,12 @@ __global__ void __launch_bounds__(kStackedBlockThreads)
   });
 }
 
-template <class X, class Y, bool kWhole, bool kScaled>
+template <class X, class Y, PointwiseForm kForm>
 __global__ void __launch_bounds__(kStackedBlockThreads, kBackwardBlocksPerMultiprocessor)
     bias_activation_dropout_backward(const ActivationBackwardParams params, unsigned chunks) {
   await_earlier_kernels();
+  constexpr bool kWhole = kForm != PointwiseForm::kAny,
+                 kScaled = kForm != PointwiseForm::kWholeActivated;
   constexpr int kRows = rows_per_thread(sizeof(Y));
   using Packs = ThreadPacks<kRows, kWhole>;
   const ActivationProblem& p = params.problem;
@@ -118,7 +127,7 @@ __global__ void __launch_bounds__(kStackedBlockThreads, kBackwardBlocksPerMultip
     const PackDropout<kRows> dropout(p.dropout, packs);
     if constexpr (kScaled) load_path_factors(path, p.scales, packs.first_row);
 
-    with_function<X, kScaled>(p.activation, [&](auto activation) {
+    with_function<X, kForm>(p.activation, [&](auto activation) {
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
         if (r >= packs.rows) break;
@@ -158,11 +167,10 @@ void launch_activation_forward(const ActivationForwardParams& params, cudaStream
   const unsigned blocks =
       grid_size(shape.steps(p.rows, rows_per_thread(size_of(p.y_dtype))) * chunks);
   const bool aligned = vector_aligned(params.residual, params.y);
-  with_variant(p, aligned, [&](auto x, auto y, auto is_whole, auto is_scaled) {
-    launch_kernel(
-        "bias_activation_dropout_forward",
-        bias_activation_dropout_forward<decltype(x), decltype(y), is_whole(), is_scaled()>,
-        {blocks, block_shape(shape)}, stream, params, chunks);
+  with_form(p, aligned, [&](auto x, auto y, auto form) {
+    launch_kernel("bias_activation_dropout_forward",
+                  bias_activation_dropout_forward<decltype(x), decltype(y), form()>,
+                  {blocks, block_shape(shape)}, stream, params, chunks);
   });
 }
 
@@ -174,11 +182,10 @@ void launch_activation_backward(const ActivationBackwardParams& params, cudaStre
   const unsigned blocks = grid_size(params.partial_rows * chunks);
   const bool aligned =
       vector_aligned(params.grad_y, params.grad_x, params.bias_partials, params.scale_partials);
-  with_variant(p, aligned, [&](auto x, auto y, auto is_whole, auto is_scaled) {
-    launch_kernel(
-        "bias_activation_dropout_backward",
-        bias_activation_dropout_backward<decltype(x), decltype(y), is_whole(), is_scaled()>,
-        {blocks, block_shape(shape)}, stream, params, chunks);
+  with_form(p, aligned, [&](auto x, auto y, auto form) {
+    launch_kernel("bias_activation_dropout_backward",
+                  bias_activation_dropout_backward<decltype(x), decltype(y), form()>,
+                  {blocks, block_shape(shape)}, stream, params, chunks);
   });
 }
 

@@ -52,7 +52,8 @@ class Layers(NamedTuple):
         starts: tuple[Tensor | None, ...] = None, None
         longest = 0, 0
         if sequences is not None:
-            starts, longest = zip(sequences, memory_sequences or (None, 0), strict=True)
+            memory_starts, memory_longest = memory_sequences or (None, 0)
+            starts, longest = (sequences.starts, memory_starts), (sequences.longest, memory_longest)
             if attention == "materialised":
                 masks = sequences.with_their_ends(masks._replace(true_keeps=true_keeps))
                 if memory_sequences is not None:

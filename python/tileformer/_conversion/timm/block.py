@@ -13,7 +13,7 @@ from ..._dispatch.patches import unpatched
 from ..._dispatch.paths import choose
 from ..._dispatch.reading import at_path
 from ..._ops.masks import Masks
-from ..._runtime.tensors import KERNEL_DTYPES, autocast_dtype
+from ..._runtime.tensors import KERNEL_DTYPES
 from .probe import describe_if_proved
 
 # The functions that its children call: each with its module, its name, and timm's own.
@@ -54,7 +54,7 @@ class Block(vision_transformer.Block):
             if isinstance(masks, str):
                 choose(x, module=self, unfused_because=masks)
             elif fused := fuse([self], describe_if_proved, x, lambda _: masks, why_called):
-                return fused.run(x if x.dtype is torch.float32 else _promoted(self, x))
+                return fused.run(x)
         return super().forward(x, attn_mask, is_causal, *args, **kwargs)
 
     # TorchScript finds a function's source, and `inspect` its signature, through this.
@@ -92,12 +92,3 @@ def _arrange(block: nn.Module, x: Tensor, mask: Any, is_causal: Any) -> Masks | 
     ):
         return Masks(mask[:, :, :1], None, False, True)
     return Masks(None, mask, False, True)
-
-
-def _promoted(block: nn.Module, x: Tensor) -> Tensor:
-    """Under autocast, a float32 LayerScale turns a 16-bit residual stream into float32."""
-    if autocast_dtype() is not None:
-        for path in "ls1.gamma", "ls2.gamma":
-            gamma = at_path(block, path)
-            x = x if gamma is None else x.to(torch.promote_types(x.dtype, gamma.dtype))
-    return x
