@@ -51,7 +51,8 @@ def test_these_families_are_served(device, task, family):
 @pytest.mark.parametrize(("task", "family"), SERVED)
 def test_the_sweep_notices_a_future_token(task, family, monkeypatch):
     monkeypatch.setattr(
-        "tileformer._conversion.huggingface.attention._read_mask", lambda *_: (None, EVERYTHING)
+        "tileformer._conversion.huggingface.attention.read_mask",
+        lambda *_, **__: (None, EVERYTHING),
     )
     with pytest.raises(AssertionError, match="unpadded: the logits differ"):
         compare(task, family, "cpu")

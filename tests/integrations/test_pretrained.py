@@ -123,4 +123,5 @@ def test_other_families(name):
         pytest.skip(f"{name} cannot be loaded: {error}")
     for lean in (False, True):
         ours = tileformer.convert(copy.deepcopy(stock), skip_padding=lean, save_memory=lean)
-        check(stock, ours, inputs)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # for the convolutions
+            check(stock, ours, inputs)

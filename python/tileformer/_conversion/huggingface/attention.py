@@ -66,7 +66,7 @@ def attend(
         if position_bias is not None:
             arguments["position_bias"] = position_bias
         if former == "eager":
-            keeps = as_added(attention_mask, query.dtype)
+            keeps = None if attention_mask is None else as_added(attention_mask, query.dtype)
         else:
             keeps, arguments["is_causal"] = _without_ones(keeps), structure.right == 0
         return function_named(former or "sdpa", home)(
@@ -119,9 +119,9 @@ def _as_kernels_take(
     return query, key, value
 
 
-def as_added(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+def as_added(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """As "eager" takes it."""
-    if mask is None or mask.dtype is not torch.bool:
+    if mask.dtype is not torch.bool:
         return mask
     return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, torch.finfo(dtype).min)
 

@@ -43,6 +43,6 @@ def what_it_reads(module: nn.Module) -> Reads:
     has_convolutions = name == "Wav2Vec2Model" and module.adapter is not None
     if summary != "first" or has_convolutions:
         return "padding"
-    reads = next((reads for reads, names in _READS if re.fullmatch(names, name)), "padding")
+    reads: Reads = next((kind for kind, names in _READS if re.fullmatch(names, name)), "padding")
     has_pooler = getattr(module, "pooler", None) is not None
     return "first position" if reads == "real tokens" and has_pooler else reads

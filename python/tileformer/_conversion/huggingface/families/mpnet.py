@@ -74,5 +74,5 @@ def _fits(added: Any, x: Tensor) -> bool:
 def _as_padding(mask: Tensor) -> Tensor | None:
     """[batch, 1, 1, keys], in which True keeps, if the mask hides those keys and says no more."""
     keeps = mask[:, :1, :1] == 0
-    is_padding = (mask == as_added(keeps, mask.dtype)).all() & keeps.any(3).all()
+    is_padding = mask.eq(as_added(keeps, mask.dtype)).all() & keeps.any(3).all()
     return keeps if not mask.requires_grad and is_padding else None
