@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import tileformer
 from support import replay
-from support.accuracy import assert_accurate, stock_training_path
+from support.accuracy import assert_accurate, assert_accurate_over_draws, stock_training_path
 from support.huggingface import transformers
-from support.layers import padding_mask, randomised, run_module, stock_layer
+from support.layers import padding_mask, randomised, run_module, stock_layer, with_unlike_tokens
 from support.stand_in import assert_fused, reference_for_kernels, rows_of_layers
 from tileformer._blocks.call import Layers
 from tileformer._blocks.description import adapter_site, adapters, seed_count
@@ -55,7 +55,7 @@ def base_model(family, device, dtype):
         rates = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
         tokens = {"bos_token_id": 0, "eos_token_id": 0}
         model = transformers.GPT2Model(transformers.GPT2Config(**sizes, **rates, **tokens))
-    return randomised(model).to(device, dtype).train()
+    return with_unlike_tokens(randomised(model)).to(device, dtype).train()
 
 
 def config_for(family, targets=None, **options):
@@ -285,11 +285,16 @@ def test_the_probe_notices_another_peft(fresh_probe, monkeypatch):
 
 
 def check_accuracy(ours, stock, x, padding, autocast):
-    results = run_module(ours, x, padding=padding, autocast=autocast)
-    with stock_training_path():
-        peer = run_module(stock, x, padding=padding, autocast=autocast)
-        exact = run_module(copy.deepcopy(stock).double(), x, padding=padding, cast=torch.float64)
-    assert_accurate(results, peer, exact, autocast or x.dtype)
+    def draw():
+        own = torch.randn_like(x)
+        results = run_module(ours, own, padding=padding, autocast=autocast)
+        with stock_training_path():
+            peer = run_module(stock, own, padding=padding, autocast=autocast)
+            exact = run_module(wide, own, padding=padding, cast=torch.float64)
+        return results, peer, exact, exact
+
+    wide = copy.deepcopy(stock).double()
+    assert_accurate_over_draws(draw(), draw, autocast or x.dtype)
 
 
 @gpu

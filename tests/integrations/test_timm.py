@@ -13,7 +13,14 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import tileformer
 from support.accuracy import assert_identical
-from support.layers import PRECISIONS, check_module, converted, randomised, run_module
+from support.layers import (
+    PRECISIONS,
+    check_module,
+    converted,
+    randomised,
+    run_module,
+    with_unlike_tokens,
+)
 from support.stand_in import assert_fused, reference_for_kernels, rows_of_layers
 from tileformer._blocks.call import Layers
 
@@ -49,7 +56,8 @@ def block_of(device="cpu", dtype=torch.float64, fused_attn=True, **options):
 
 def model_of(device="cpu", dtype=torch.float64, **options):
     sizes = {"embed_dim": WIDTH, "num_heads": HEADS, "depth": 2, "num_classes": 24}
-    return randomised(VisionTransformer(16, 4, **sizes, **EVERYTHING | options)).to(device, dtype)
+    model = randomised(VisionTransformer(16, 4, **sizes, **EVERYTHING | options))
+    return with_unlike_tokens(model).to(device, dtype)
 
 
 def tokens(device="cpu", dtype=torch.float64):

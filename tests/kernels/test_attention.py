@@ -5,10 +5,13 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tileformer
 from support import replay
 from support.accuracy import (
+    DTYPES,
+    assert_accurate,
     assert_identical,
     awkward,
     check_function,
@@ -382,3 +385,19 @@ def test_bad_arguments_are_named(change, message):
     with pytest.raises(RuntimeError, match=message):
         ours(**{**tensors, **{name: tensor.cuda() for name, tensor in change.items()}})
     check(tensors)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=short)
+def test_keys_and_values_with_a_common_offset(dtype):
+    """The backward takes each row's mean from the rounded output, and the offsets magnify that.
+
+    Math attention is spared this, so here the peer is stock's own tiled attention.
+    """
+    tensors = heads(torch.float32, 200, 200, 64, batch=8)
+    for name in ("key", "value"):
+        tensors[name] = 0.3 * tensors[name] + torch.randn(64, device="cuda")
+    tensors = {name: tensor.to(dtype) for name, tensor in tensors.items()}
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        peer = run_function(F.scaled_dot_product_attention, tensors)
+    exact = run_function(F.scaled_dot_product_attention, tensors, torch.float64)
+    assert_accurate(run_function(ours, tensors), peer, exact, dtype)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support import replay
-from support.accuracy import assert_accurate, differentiate
+from support.accuracy import assert_accurate_over_draws, differentiate
 from support.layers import PRECISIONS
 from support.plans import can_pack, can_return_keys, random_description
 from tileformer._blocks.call import Layers
@@ -43,6 +43,24 @@ def judged_together(description):
     return [names for names in groups if len(names) > 1]
 
 
+def random_tensors(description, shapes):
+    """Where large offsets would add up, and make all tokens alike, they are smaller.
+
+    See `test_keys_and_values_with_a_common_offset`.
+    """
+    has_head_norms = any(attention.head_norms for attention in attentions(description))
+    norms = [block.norm for block in description.blocks]
+    norms += [norm for attention in attentions(description) for norm in attention.head_norms]
+    is_mild, norm_weights = len(description.blocks) > 2 or has_head_norms, {n.weight for n in norms}
+    tensors = {}
+    for name, shape in shapes.items():
+        spread = shape[-1] ** -0.5 if shape[1:] else 0.15 if is_mild else 0.7
+        tensors[name] = torch.randn(shape, device="cuda") * spread + (
+            is_mild and name in norm_weights
+        )
+    return tensors
+
+
 def random_side(draw, batch, width, batch_first, *, packs, true_keeps):
     """Tokens, their masks, and their sequences."""
     length, causal = draw.choice([37, 200]), draw.random() < 0.3
@@ -72,9 +90,10 @@ def test_a_random_description(seed):
         for _ in range(2)
     )
 
-    values, along = {"input": x}, int(description.batch_first)
-    for name, shape in shapes.items():
-        values[name] = torch.randn(shape, device="cuda") * (shape[-1] ** -0.5 if shape[1:] else 0.7)
+    values, along = (
+        {"input": x, **random_tensors(description, shapes)},
+        int(description.batch_first),
+    )
     if any(attention.cross for attention in attentions(description)):
         values["memory"] = memory[0]
     frozen = set(draw.sample([*values], draw.choice([0, 0, len(values) // 2, len(values) - 1])))
@@ -87,7 +106,7 @@ def test_a_random_description(seed):
     dtypes = dict.fromkeys(values, dtype)
     for adapter in adapters(description) if draw.random() < 0.5 else ():
         dtypes[adapter.down] = dtypes[adapter.up] = torch.float32
-    dropout_seed = replay.next_seed(seed_count(description))
+    dropout_seed = None
 
     def results(function, as_dtype=None):
         leaves = {n: v.to(dtypes[n]).to(as_dtype or dtypes[n]).clone() for n, v in values.items()}
@@ -120,6 +139,11 @@ def test_a_random_description(seed):
 
         return run
 
-    ours = results(kernels)
-    peer, exact = results(reference(autocast)), results(reference(None), torch.float64)
-    assert_accurate(ours, peer, exact, autocast or dtype)
+    def sides():
+        nonlocal dropout_seed
+        values.update(random_tensors(description, shapes))
+        dropout_seed = replay.next_seed(seed_count(description))
+        ours, exact = results(kernels), results(reference(None), torch.float64)
+        return ours, results(reference(autocast)), exact, exact
+
+    assert_accurate_over_draws(sides(), sides, autocast or dtype)

@@ -39,6 +39,23 @@ def randomised(module):
     return module
 
 
+def with_unlike_tokens(model):
+    """Redraws a deep model's parameters so that its tokens do not all become nearly the same.
+
+    If they do, the queries' and keys' gradients are small differences, and tiled attention loses
+    accuracy on them: see `test_keys_and_values_with_a_common_offset`.
+    """
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.dim() > 1 and ("embed" in name or "pos_" in name or "token" in name):
+                parameter.normal_()
+            elif parameter.dim() > 1 and parameter.numel() > parameter.size(0):
+                parameter.normal_(0, parameter[0].numel() ** -0.5)
+            elif name.endswith("bias"):
+                parameter.normal_(0, 0.1)
+    return model
+
+
 def stock_layer(device, dtype=torch.float32, width=64, heads=4, hidden=104, **options):
     options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, **options}
     layer = nn.TransformerEncoderLayer(width, heads, hidden, device=device, **options)

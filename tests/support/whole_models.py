@@ -1,14 +1,16 @@
 """Checking a converted model of transformers against its stock twin, with every layer fused."""
 
 import copy
+import functools
 
 import torch
 from torch import nn
 
 from tileformer._diagnostics.explain import recorded_choices
 
-from .accuracy import assert_accurate, differentiate, stock_training_path
+from .accuracy import assert_accurate_over_draws, differentiate, stock_training_path
 from .huggingface import fused_layers, transformers, with_key_biases_joined
+from .layers import with_unlike_tokens
 
 
 def assert_close(ours, expected):
@@ -76,10 +78,14 @@ def check(stock, ours, inputs):
     if ours.device.type != "cuda":
         assert_close(fused(ours, lambda: run(ours, inputs)), run(stock, inputs))
         return
-    with stock_training_path():
-        exact = run(copy.deepcopy(stock).double(), inputs)
-    for autocast in (None, torch.bfloat16):
-        results = fused(ours, lambda autocast=autocast: run(ours, inputs, autocast))
+
+    def draw(autocast):
+        ours.load_state_dict(with_unlike_tokens(stock).state_dict())
+        results = fused(ours, lambda: run(ours, inputs, autocast))
         with stock_training_path():
-            peer = run(stock, inputs, autocast)
-        assert_accurate(results, peer, exact, autocast or torch.float32)
+            peer, exact = run(stock, inputs, autocast), run(copy.deepcopy(stock).double(), inputs)
+        return results, peer, exact, exact
+
+    for autocast in (None, torch.bfloat16):
+        again = functools.partial(draw, autocast)
+        assert_accurate_over_draws(again(), again, autocast or torch.float32)

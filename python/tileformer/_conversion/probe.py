@@ -1,20 +1,19 @@
 """Checking that another library's layer, as installed, computes what its reader says it does."""
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._blocks.reference import Reference
+from .._dispatch.probing import Draw, run_probe
 from .._dispatch.reading import Reader
 from .._ops.masks import Masks, Memory
 
 BATCH, LENGTH, WIDTH, HEADS, HIDDEN = 2, 5, 8, 2, 12
 _TOLERANCE = 1e-5  # a layer may take its softmax in float32
-
-Draw = Callable[..., Tensor]  # from sizes to a normal float64 tensor
 
 
 class Call(NamedTuple):
@@ -40,26 +39,16 @@ def disagreement(
     float attributes of its modules that are rates of dropout. These and each `nn.Dropout`'s are set
     to 1 in turn, which shows where one acts and draws nothing.
     """
-    # A new thread has none of the caller's modes, transforms, autocast or tracing.
-    with ThreadPoolExecutor(1) as thread:
-        probe = thread.submit(_agrees, build, reader, calls, rates)
-    if (error := probe.exception()) is not None:
-        return f"a probe of {name} raised {error!r}"
-    return None if probe.result() else f"{name} differs from ours on a probe"
+    return run_probe(name, functools.partial(_agrees, build, reader, calls, rates))
 
 
-@torch.no_grad()
 def _agrees(
     build: Callable[[], nn.Module],
     reader: Reader,
     calls: Callable[[Any, Draw], Iterable[Call]],
     rates: Collection[str],
+    draw: Draw,
 ) -> bool:
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(*sizes: int) -> Tensor:
-        return torch.randn(sizes, generator=generator, dtype=torch.float64, device="cpu")
-
     with torch.device("meta"):  # where initialising draws nothing
         layer = build()
     weights = {name: draw(*tensor.shape) for name, tensor in layer.named_parameters()}

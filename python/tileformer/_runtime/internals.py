@@ -48,6 +48,18 @@ def is_making_fx_graph() -> bool:
     )
 
 
+def unexpanded(tensor: Tensor) -> Tensor:
+    """One row of a tensor that is expanded along its first axis.
+
+    It is the tensor that was expanded, if that is at hand. A slice's gradient has the whole size.
+    """
+    row, base = tensor[:1], None if torch.compiler.is_compiling() else tensor._base
+    if base is None or base.requires_grad != row.requires_grad or base.shape != row.shape:
+        return row
+    layouts = ((t.storage_offset(), t.stride()[1:], t.dtype) for t in (base, row))
+    return base if len({*layouts}) == 1 else row
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 

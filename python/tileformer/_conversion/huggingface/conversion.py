@@ -1,7 +1,5 @@
 """`convert` and `revert`, for the modules of `transformers`."""
 
-from typing import Any
-
 from torch import nn
 
 from ..._dispatch.children import watched_everywhere
@@ -16,13 +14,6 @@ from .layer import PLAIN_ATTENTION, Layer
 from .reader import describe
 
 _OUR_NAMES = NAME, switch.NAME  # the latter is in what 0.1.0 pickled after a HuggingFaceCache
-
-
-def __getattr__(name: str) -> Any:
-    """`REPLACEMENTS` grows as transformers' models are imported."""
-    if name != "REPLACEMENTS":
-        raise AttributeError(name)
-    return replacements()
 
 
 def convert(model: nn.Module) -> list[nn.Module]:

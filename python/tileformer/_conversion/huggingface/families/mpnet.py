@@ -8,6 +8,7 @@ from transformers.models.mpnet import modeling_mpnet as mpnet
 from ...._dispatch.patches import unpatched
 from ...._dispatch.readback import read_once
 from ...._ops.masks import Masks
+from ...._runtime.internals import unexpanded
 from ...._runtime.tensors import KERNEL_DTYPES, can_read_back
 from ..attention import as_added
 from ..call import UNUSUAL, Call
@@ -48,7 +49,7 @@ class MPNetLayer(Layer, mpnet.MPNetLayer):
         if x.dim() != 3 or not all(added is None or _fits(added, x) for added in (mask, bias)):
             return UNUSUAL
         if bias is not None and bias.stride(0) == 0:
-            bias = bias[:1]
+            bias = unexpanded(bias)
         padding = None
         if mask is not None and mask.size(0) == x.size(0) and can_read_back(mask):
             padding = read_once(self, mask, lambda: _as_padding(mask), "rows")
