@@ -2,19 +2,13 @@
 
 import contextlib
 import dataclasses
-from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
-from tileformer._blocks.call import Layers
-from tileformer._blocks.description import from_text, tensor_names
-from tileformer._blocks.reference import Reference
-from tileformer._dispatch.controls import settings
-from tileformer._dispatch.paths import Choice
-
 from .layers import padding_mask, randomised
+from .stand_in import reference_for_kernels
 
 transformers = pytest.importorskip("transformers")
 
@@ -98,32 +92,9 @@ def with_key_biases_joined(tensors):
     return tensors
 
 
-@contextlib.contextmanager
 def fusing(device):
     """Off the GPU, the reference stands in for the kernels, so the rest of a fused call runs."""
-
-    def choose(x, others=(), *, module, unfused_because=None, **_):
-        choice = Choice("composed", unfused_because) if unfused_because else Choice("fused", "")
-        if settings.observer is not None:
-            settings.observer(module, choice)
-        return choice
-
-    def results(self, x, sequences, returns_keys):
-        for text, tensors in zip(self.descriptions, self.tensors, strict=True):
-            description = from_text(text)
-            named = dict(zip(tensor_names(description), tensors, strict=True))
-            layer = Reference(description, named, self.masks, None, None, sequences, self.memory)
-            x = layer(x)
-        return [x, *layer.keys] if returns_keys else [x]
-
-    with contextlib.ExitStack() as stack:
-        if device != "cuda":
-            layer = "tileformer._conversion.huggingface.layer"
-            stack.enter_context(mock.patch("tileformer._dispatch.fused.choose", choose))
-            stack.enter_context(mock.patch(f"{layer}.choose", choose))
-            stack.enter_context(mock.patch(f"{layer}.can_pack", lambda: False))
-            stack.enter_context(mock.patch.object(Layers, "results", results))
-        yield
+    return contextlib.nullcontext() if device == "cuda" else reference_for_kernels()
 
 
 class RealTokens(nn.Module):

@@ -1,7 +1,7 @@
 """The reference in the kernels' place, so that a model's fused path runs on the CPU, in float64."""
 
 import contextlib
-import sys
+import importlib
 from unittest import mock
 
 import torch
@@ -13,7 +13,7 @@ from tileformer._blocks.reference import Reference
 from tileformer._dispatch import paths
 from tileformer._dispatch.controls import settings
 
-_CHOOSERS = "tileformer._dispatch.fused", "tileformer._conversion.timm.block"
+_CHOOSERS = "_dispatch.fused", "_conversion.timm.block", "_conversion.huggingface.layer"
 
 
 def _choose(_input, _others=(), *, module, unfused_because=None, **_):
@@ -37,8 +37,13 @@ def reference_for_kernels():
     """Dropout's rates must be 0 or 1."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(Layers, "results", _results))
-        for module in filter(None, map(sys.modules.get, _CHOOSERS)):
-            stack.enter_context(mock.patch.object(module, "choose", _choose))
+        for name in _CHOOSERS:
+            with contextlib.suppress(ModuleNotFoundError):  # of a library that is not installed
+                module = importlib.import_module(f"tileformer.{name}")
+                stack.enter_context(mock.patch.object(module, "choose", _choose))
+                stack.enter_context(
+                    mock.patch.object(module, "can_pack", lambda: False, create=True)
+                )
         yield
 
 
