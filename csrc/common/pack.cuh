@@ -73,12 +73,12 @@ class Pack {
     for (uint32_t& word : words_) asm volatile("" : "+r"(word));
   }
 
-  // Reads `count` elements; the rest are zero. kWhole promises an aligned `source` and a count of
-  // 0 or kPackSize.
+  // Reads `count` elements; the rest are zero. kWhole promises an aligned `source`, a stride of 1,
+  // and a count of 0 or kPackSize.
   template <bool kWhole>
-  __device__ __forceinline__ static Pack load(const T* source, int count) {
+  __device__ __forceinline__ static Pack load(const T* source, int count, int stride = 1) {
     Pack pack{};
-    if (count == kPackSize && (kWhole || vector_aligned(source))) {
+    if (count == kPackSize && (kWhole || (stride == 1 && vector_aligned(source)))) {
 #pragma unroll
       for (int w = 0; w < kWords; w += 4) {
         const uint4 vector = reinterpret_cast<const uint4*>(source)[w / 4];
@@ -88,7 +88,7 @@ class Pack {
     } else if constexpr (!kWhole) {
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) {
-        const uint32_t bits = i < count ? reinterpret_cast<const Bits*>(source)[i] : 0;
+        const uint32_t bits = i < count ? reinterpret_cast<const Bits*>(source)[i * stride] : 0;
         pack.words_[i / kPerWord] |= bits << (i % kPerWord * 16);
       }
     }
@@ -96,8 +96,8 @@ class Pack {
   }
 
   template <bool kWhole>
-  __device__ __forceinline__ void store(T* target, int count) const {
-    if (count == kPackSize && (kWhole || vector_aligned(target))) {
+  __device__ __forceinline__ void store(T* target, int count, int stride = 1) const {
+    if (count == kPackSize && (kWhole || (stride == 1 && vector_aligned(target)))) {
 #pragma unroll
       for (int w = 0; w < kWords; w += 4) {
         reinterpret_cast<uint4*>(target)[w / 4] = {words_[w], words_[w + 1], words_[w + 2],
@@ -107,7 +107,7 @@ class Pack {
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) {
         const Bits bits = words_[i / kPerWord] >> (i % kPerWord * 16);
-        if (i < count) reinterpret_cast<Bits*>(target)[i] = bits;
+        if (i < count) reinterpret_cast<Bits*>(target)[i * stride] = bits;
       }
     }
   }
@@ -128,11 +128,12 @@ class Pack {
 // `count` elements of `vector` from `first` on; `absent` everywhere if there is no vector.
 template <bool kWhole>
 __device__ __forceinline__ void load_floats(float (&values)[kPackSize], const AnyVector& vector,
-                                            int64_t first, int count, float absent = 0.f) {
+                                            int64_t first, int count, float absent = 0.f,
+                                            int stride = 1) {
   const auto read = [&](auto element) {
     using T = decltype(element);
     const auto pack =
-        Pack<T>::template load<kWhole>(static_cast<const T*>(vector.data) + first, count);
+        Pack<T>::template load<kWhole>(static_cast<const T*>(vector.data) + first, count, stride);
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) values[i] = pack[i];
   };

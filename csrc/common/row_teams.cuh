@@ -21,9 +21,10 @@ __device__ __forceinline__ int64_t last_step(int64_t rows) {
 template <int kRows, bool kWhole>
 struct ThreadPacks : PackPlace<kRows> {
   __device__ __forceinline__ ThreadPacks(int64_t step, int64_t chunk, int64_t total_rows,
-                                         int64_t width)
+                                         int64_t width, bool interleaves = false)
       : PackPlace<kRows>(PackPlace<kRows>::of({int(blockDim.x), int(blockDim.y)}, threadIdx.y,
-                                              threadIdx.x, step, chunk, total_rows, width)) {}
+                                              threadIdx.x, step, chunk, total_rows, width,
+                                              !kWhole && interleaves)) {}
 
   __device__ __forceinline__ bool has_column(int i) const {
     return kWhole ? this->columns > 0 : i < this->columns;
@@ -46,8 +47,9 @@ struct ThreadPacks : PackPlace<kRows> {
                                        int64_t pitch) const {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      packs[r] = Pack<T>::template load<kWhole>(
-          static_cast<const T*>(matrix) + this->offset(r, pitch), matrix ? this->count(r) : 0);
+      packs[r] =
+          Pack<T>::template load<kWhole>(static_cast<const T*>(matrix) + this->offset(r, pitch),
+                                         matrix ? this->count(r) : 0, this->stride);
     }
   }
 
@@ -56,12 +58,13 @@ struct ThreadPacks : PackPlace<kRows> {
   __device__ __forceinline__ void store(int r, const Pack<T>& pack, void* matrix,
                                         int64_t pitch) const {
     if (matrix == nullptr) return;
-    pack.template store<kWhole>(static_cast<T*>(matrix) + this->offset(r, pitch), this->count(r));
+    pack.template store<kWhole>(static_cast<T*>(matrix) + this->offset(r, pitch), this->count(r),
+                                this->stride);
   }
 
   __device__ __forceinline__ void load_vector(float (&values)[kPackSize], const AnyVector& vector,
                                               float absent = 0.f) const {
-    load_floats<kWhole>(values, vector, this->column, this->columns, absent);
+    load_floats<kWhole>(values, vector, this->column, this->columns, absent, this->stride);
   }
 };
 
@@ -178,7 +181,7 @@ __device__ __forceinline__ void store_column_sums(float (&sums)[kPackSize],
       for (int i = 0; i < kPackSize; ++i) sums[i] += by_thread[i][team * blockDim.x + threadIdx.x];
     }
   }
-  Pack<float>(sums).store<kWhole>(target + packs.column, packs.columns);
+  Pack<float>(sums).store<kWhole>(target + packs.column, packs.columns, packs.stride);
 }
 
 }  // namespace tileformer

@@ -47,16 +47,26 @@ template <int kRows>
 struct PackPlace {
   int64_t first_row;
   int64_t column;
-  int rows;     // that exist, of kRows
-  int columns;  // that exist, of kPackSize
+  int rows;        // that exist, of kRows
+  int columns;     // that exist, of kPackSize
+  int stride = 1;  // between them
 
-  // `chunk` counts a team's widths along the row.
+  // `chunk` counts a team's widths along the row. Where rows are not whole vectors, elements move
+  // one by one. A team that `interleaves` then still touches neighbours together, but dropout's
+  // words no longer fit its packs.
   TILEFORMER_HOST_DEVICE static PackPlace of(RowTeams shape, int team, int member, int64_t step,
-                                             int64_t chunk, int64_t total_rows, int64_t width) {
+                                             int64_t chunk, int64_t total_rows, int64_t width,
+                                             bool interleaves = false) {
     const int64_t first_row = (step * shape.teams + team) * kRows;
-    const int64_t column = (chunk * shape.team_size + member) * kPackSize;
-    return {first_row, column, existing(total_rows - first_row, kRows),
-            existing(width - column, kPackSize)};
+    const int rows = existing(total_rows - first_row, kRows);
+    if (!interleaves) {
+      const int64_t column = (chunk * shape.team_size + member) * kPackSize;
+      return {first_row, column, rows, existing(width - column, kPackSize)};
+    }
+    const int64_t column = chunk * shape.team_size * kPackSize + member;
+    const int ahead = existing(width - column, shape.team_size * kPackSize);
+    return {first_row, column, rows, (ahead + shape.team_size - 1) / shape.team_size,
+            shape.team_size};
   }
 
   TILEFORMER_HOST_DEVICE int count(int row) const { return row < rows ? columns : 0; }

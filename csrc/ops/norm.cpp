@@ -21,7 +21,7 @@ std::tuple<Tensor, Tensor> layer_norm_forward(const Tensor& input, const MaybeTe
     check_norm_dtype(vector, name, input.scalar_type());
     return op.matrix(vector);
   };
-  const layer::NormWeights weights{checked(weight, "weight"), checked(bias, "bias"), eps};
+  const layer::NormWeights weights{checked(weight, "weight"), checked(bias, "bias"), eps, true};
   const Tensor output = allocate(input.sizes(), input.scalar_type());
   const Tensor statistics =
       save ? allocate({row_count(input), layer::norm_statistics_width()}, at::kFloat) : Tensor();
@@ -46,7 +46,7 @@ std::tuple<Tensor, Tensor, Tensor> layer_norm_backward(
   const Tensor grad_weight = vector(weight_dtype), grad_bias = vector(bias_dtype);
   layer::VectorSums sums(op.planner());
   layer::differentiate_norm(op.planner(),
-                            {.weights = {op.matrix(dense(weight))},
+                            {.weights = {.weight = op.matrix(dense(weight)), .stands_alone = true},
                              .z = op.matrix(dense(input)),
                              .statistics = op.matrix(dense(statistics)),
                              .grad_y = op.matrix(dense(grad_output)),

@@ -15,6 +15,9 @@ constexpr int kPoolingTolerance = 50;
 // Attention ends most evenly with its short sequences last. More than these even out by themselves.
 constexpr size_t kMostSortedSequences = 512;
 
+// So few rows of a gradient are summed sooner than a launch for partial sums would take.
+constexpr int64_t kMostRowsInOneStage = 256;
+
 constexpr size_t kCachedDescriptions = 256;
 constexpr size_t kCachedPlans = 128;  // for each thread and pass
 // A graph takes about 140 KiB of the host's memory, and as much of the GPU's.

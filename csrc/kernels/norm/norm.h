@@ -47,6 +47,8 @@ struct NormForwardParams {
   void* y_as_stream = nullptr;          // optional
   void* y_as_branch = nullptr;          // optional: the next GEMM's operand
   RowStatistics* statistics = nullptr;  // optional, [rows]
+  // Faster on rows that are not whole vectors, with sums in another order. Not with dropout.
+  bool may_interleave = false;
 };
 
 struct NormBackwardParams {
@@ -71,6 +73,7 @@ struct NormBackwardParams {
   float* weight_partials = nullptr;
   float* bias_partials = nullptr;
   float* branch_bias_partials = nullptr;
+  bool may_interleave = false;  // as above
 };
 
 int64_t norm_partial_rows(int64_t rows, int64_t width, int multiprocessors);

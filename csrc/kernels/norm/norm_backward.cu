@@ -24,7 +24,8 @@ struct VectorGradients {
   __device__ __forceinline__ void resume(const NormBackwardParams& p,
                                          const ThreadPacks<kRows, kWhole>& packs) {
     for_each(p, [&](float(&sums)[kPackSize], float* partials) {
-      const auto earlier = Pack<float>::load<kWhole>(partials + packs.column, packs.columns);
+      const auto earlier =
+          Pack<float>::load<kWhole>(partials + packs.column, packs.columns, packs.stride);
 #pragma unroll
       for (int i = 0; i < kPackSize; ++i) sums[i] = earlier[i];
     });
@@ -68,13 +69,15 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
     layer_norm_backward(const NormBackwardParams p, bool are_whole) {
   await_earlier_kernels();
   constexpr int kRows = rows_per_thread(sizeof(Stream));
-  using Packs = ThreadPacks<kRows, kHeld>;
+  const auto packs_of = [&](int64_t step, int chunk) {
+    return ThreadPacks<kRows, kHeld>(step, chunk, p.rows, p.width, !are_whole && p.may_interleave);
+  };
   const int chunks = chunk_count<kHeld>(p.width);
   const float inverse_width = 1.f / p.width;
   TeamReducer reduce;
   VectorGradients gradients;
   float weight[kPackSize];
-  Packs(0, 0, p.rows, p.width).load_vector(weight, p.weight, 1.f);
+  packs_of(0, 0).load_vector(weight, p.weight, 1.f);
 
   const int64_t first_step = last_step<kRows>(p.rows) - blockIdx.x;
   for (int64_t step = first_step; step >= 0; step -= gridDim.x) {
@@ -100,7 +103,7 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
 
     float sums[2 * kRows] = {};  // per row: of g and of g * n
     for (int chunk = 0; chunk < chunks; ++chunk) {
-      const Packs packs(step, chunk, p.rows, p.width);
+      const auto packs = packs_of(step, chunk);
       packs.with_promise(are_whole, load);
       if (kMayWriteY && p.y_as_branch != nullptr) {
         float bias[kPackSize];
@@ -126,13 +129,13 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
       }
     }
     Pack<Stream> grad_skip[kRows];
-    if (chunks == 1) Packs(step, 0, p.rows, p.width).load(grad_skip, p.grad_skip, p.width);
+    if (chunks == 1) packs_of(step, 0).load(grad_skip, p.grad_skip, p.width);
     reduce(sums, Sum{});
 #pragma unroll
     for (int r = 0; r < kRows; ++r) z[r].keep_packed(), grad_y[r].keep_packed();
 
     for (int chunk = chunks - 1; chunk >= 0; --chunk) {
-      const Packs packs(step, chunk, p.rows, p.width);
+      const auto packs = packs_of(step, chunk);
       if (chunks > 1) {
         packs.with_promise(are_whole, [&](const auto& own) {
           if (chunk < chunks - 1) load(own);
@@ -166,7 +169,7 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
       if (chunks > 1) gradients.flush(p, packs);
     }
   }
-  if (chunks == 1) gradients.flush(p, Packs(0, 0, p.rows, p.width));
+  if (chunks == 1) gradients.flush(p, packs_of(0, 0));
 }
 
 // As many blocks as are resident at 128 registers a thread, and none without a row of its own.

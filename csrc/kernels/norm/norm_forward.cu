@@ -65,15 +65,17 @@ __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
   const int chunks = chunk_count<kHeld>(p.width);
   const float inverse_width = 1.f / p.width;
   const unsigned step = gridDim.x - 1 - blockIdx.x;  // see last_step
+  const auto packs_of = [&](int chunk) {
+    return ThreadPacks<kRows, kHeld>(step, chunk, p.rows, p.width, !are_whole && p.may_interleave);
+  };
   TeamReducer reduce;
   Pack<Stream> z[kRows];
   const auto load = [&](int chunk, void* copy) {
-    ThreadPacks<kRows, kHeld>(step, chunk, p.rows, p.width)
-        .with_promise(are_whole, [&](const auto& packs) {
-          load_z<Branch>(z, p, packs);
+    packs_of(chunk).with_promise(are_whole, [&](const auto& packs) {
+      load_z<Branch>(z, p, packs);
 #pragma unroll
-          for (int r = 0; r < kRows; ++r) packs.store(r, z[r], copy, p.width);
-        });
+      for (int r = 0; r < kRows; ++r) packs.store(r, z[r], copy, p.width);
+    });
   };
 
   float mean[kRows] = {};
@@ -89,7 +91,7 @@ __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
 
   float moments[2 * kRows] = {};  // per row: the sums of d and of d^2, where d = z - mean
   for (int chunk = 0; chunk < chunks; ++chunk) {
-    const ThreadPacks<kRows, kHeld> packs(step, chunk, p.rows, p.width);
+    const auto packs = packs_of(chunk);
     if (chunk > 0) load(chunk, p.z);
 #pragma unroll
     for (int i = 0; i < kPackSize; ++i) {
@@ -107,7 +109,7 @@ __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
   for (Pack<Stream>& pack : z) pack.keep_packed();
 
   for (int chunk = chunks - 1; chunk >= 0; --chunk) {
-    const ThreadPacks<kRows, kHeld> packs(step, chunk, p.rows, p.width);
+    const auto packs = packs_of(chunk);
     if (chunk < chunks - 1) load(chunk, nullptr);
     float weight[kPackSize], bias[kPackSize];
     packs.with_promise(are_whole, [&](const auto& own) {

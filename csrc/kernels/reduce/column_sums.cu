@@ -22,10 +22,18 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   const int64_t column = first_column + threadIdx.x;
 
   double sum = 0;
-  if (column < job.width) {
+  const auto add_rows = [&](auto element) {
+    const auto* partials = static_cast<const decltype(element)*>(job.partials.data);
 #pragma unroll 8
     for (int64_t row = threadIdx.y; row < job.rows; row += kWarps) {
-      sum += job.partials[row * job.width + column];
+      sum += static_cast<float>(partials[row * job.width + column]);
+    }
+  };
+  if (column < job.width) {
+    switch (job.partials.dtype) {
+      case DType::kFloat32: add_rows(float{}); break;
+      case DType::kBFloat16: add_rows(__nv_bfloat16{}); break;
+      case DType::kFloat16: add_rows(__half{}); break;
     }
   }
   __shared__ double by_warp[kWarps][kWarpSize];

@@ -1,5 +1,6 @@
 // The second stage of every bias and norm gradient: adds up the rows of partial sums that the
-// first stage's blocks wrote. One launch finishes all the vectors of a layer.
+// first stage's blocks wrote, or a few rows of a gradient itself. One launch finishes all the
+// vectors of a layer.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -9,7 +10,7 @@
 namespace tileformer {
 
 struct ColumnSumJob {
-  const float* partials = nullptr;  // contiguous [rows, width]; no rows give zeros
+  AnyVector partials;  // contiguous [rows, width]; no rows give zeros
   int64_t rows = 0;
   int64_t width = 0;
   void* sums = nullptr;  // [width]

@@ -6,6 +6,7 @@
 #include "kernels/cast/cast.h"
 #include "kernels/norm/norm.h"
 #include "kernels/reduce/column_sums.h"
+#include "tuning/host.h"
 
 namespace tileformer::layer {
 namespace {
@@ -84,7 +85,7 @@ Buffer VectorSums::partials_for(const Buffer& gradient, int64_t rows) {
   if (!gradient) return {};
   const Buffer partials =
       planner_.temporary("partial sums", rows, gradient.size(), DType::kFloat32);
-  jobs_.emplace_back(partials, gradient);
+  add(partials, gradient);
   return partials;
 }
 
@@ -93,7 +94,7 @@ void VectorSums::finish() {
     planner_.add("column sums", [jobs = std::move(jobs)](Launcher& at) {
       ColumnSumParams params;
       for (const auto& [partials, sums] : jobs) {
-        params.jobs[params.job_count++] = {at.read(partials), partials.rows, partials.columns,
+        params.jobs[params.job_count++] = {at.vector(partials), partials.rows, partials.columns,
                                            at.write(sums, sums.dtype), sums.dtype};
       }
       at.launch(launch_column_sums, params);
@@ -127,6 +128,11 @@ void differentiate_pointwise(Planner& planner, const Pointwise& pointwise, const
   });
 }
 
+void sum_rows(Planner& planner, const Buffer& grad_y, const Buffer& sum, VectorSums& sums) {
+  if (sum && grad_y.rows <= tuning::kMostRowsInOneStage) return sums.add(grad_y, sum);
+  differentiate_pointwise(planner, {}, {}, grad_y, {}, sum, sums);
+}
+
 int64_t norm_statistics_width() { return sizeof(RowStatistics) / sizeof(float); }
 
 void normalise(Planner& planner, const NormStep& s) {
@@ -150,7 +156,8 @@ void normalise(Planner& planner, const NormStep& s) {
                                 .z = at.write(s.z, stream),
                                 .y_as_stream = at.write(s.y_as_stream, stream),
                                 .y_as_branch = at.write(s.y_as_branch, branch),
-                                .statistics = at.write<RowStatistics>(s.statistics)});
+                                .statistics = at.write<RowStatistics>(s.statistics),
+                                .may_interleave = s.weights.stands_alone});
   });
 }
 
@@ -183,7 +190,8 @@ void differentiate_norm(Planner& planner, const NormGradientStep& s, VectorSums&
                                  .partial_rows = rows,
                                  .weight_partials = at.write(weight_partials),
                                  .bias_partials = at.write(bias_partials),
-                                 .branch_bias_partials = at.write(branch_bias_partials)});
+                                 .branch_bias_partials = at.write(branch_bias_partials),
+                                 .may_interleave = s.weights.stands_alone});
   });
 }
 

@@ -47,6 +47,9 @@ class VectorSums {
   // [rows, the gradient's size], for a step to fill; absent if the gradient is.
   Buffer partials_for(const Buffer& gradient, int64_t rows);
 
+  // For rows that are there already.
+  void add(const Buffer& rows, const Buffer& gradient) { jobs_.emplace_back(rows, gradient); }
+
   void finish();
 
  private:
@@ -76,14 +79,15 @@ void differentiate_pointwise(Planner& planner, const Pointwise& pointwise, const
                              const Buffer& grad_y, const Buffer& grad_x, const Buffer& grad_bias,
                              VectorSums& sums, const Buffer& grad_scale = {});
 
-inline void sum_rows(Planner& planner, const Buffer& grad_y, const Buffer& sum, VectorSums& sums) {
-  differentiate_pointwise(planner, {}, {}, grad_y, {}, sum, sums);
-}
+// `sum` may be absent. `grad_y` must stay as it is until the sums are finished.
+void sum_rows(Planner& planner, const Buffer& grad_y, const Buffer& sum, VectorSums& sums);
 
 struct NormWeights {
   Buffer weight;
   Buffer bias;
   double eps = 0;
+  // It never has a join. Others must round alike with dropout and without, to be run again.
+  bool stands_alone = false;
 };
 
 // Words in a row's statistics.
