@@ -23,11 +23,13 @@ def _choose(_input, _others=(), *, module, unfused_because=None, **_):
     return choice
 
 
-def _results(layers, x, _sequences, returns_keys):
+def _results(layers, x, sequences, returns_keys):
     for text, tensors in zip(layers.descriptions, layers.tensors, strict=True):
         description = from_text(text)
         named = dict(zip(tensor_names(description), tensors, strict=True))
-        reference = Reference(description, named, layers.masks, memory=layers.memory)
+        reference = Reference(
+            description, named, layers.masks, None, None, sequences, layers.memory, layers.rotation
+        )
         x = reference(x)
     return [x, *reference.keys] if returns_keys else [x]
 

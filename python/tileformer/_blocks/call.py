@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .. import _C
-from .._ops.masks import Masks, Memory, Sequences
+from .._ops.masks import Masks, Memory, Rotation, Sequences
 from .._runtime import extension
 from .._runtime.tensors import autocast_dtype
 from .._runtime.tracing import through_operators
 from . import operators, reference
+from .description import with_window
 
 if extension.RECORD:
     _C.set_layer_reference(reference.backward)
@@ -19,7 +20,7 @@ _NO_MEMORY: Any = None, Masks(), None
 
 
 class Layers(NamedTuple):
-    """One after the other, with one layout, the same masks and the same memory."""
+    """One after the other, with one layout, and the same masks, memory and rotation."""
 
     descriptions: Sequence[str]
     tensors: Sequence[Sequence[Tensor]]
@@ -27,6 +28,11 @@ class Layers(NamedTuple):
     masks: Masks
     attention: str  # the kind
     memory: Memory | None = None
+    rotation: Rotation | None = None  # of packed tokens, it is packed too
+
+    def within(self, left: int, right: int) -> "Layers":
+        """With that window on each one's self-attention."""
+        return Layers([with_window(text, left, right) for text in self.descriptions], *self[1:])
 
     def one_by_one(self) -> list["Layers"]:
         pairs = zip(self.descriptions, self.tensors, strict=True)
@@ -40,7 +46,7 @@ class Layers(NamedTuple):
         self, tokens: Tensor, sequences: Sequences | None, returns_keys: bool
     ) -> Sequence[Tensor]:
         """The output; and with `returns_keys`, which is for one layer, `Reference.keys`."""
-        descriptions, tensors, batch_first, masks, attention, memory = self
+        descriptions, tensors, batch_first, masks, attention, memory, rotation = self
         if tokens.dim() == 2:
             axis = 0 if batch_first else 1
             memory = memory and memory._replace(tokens=memory.tokens.unsqueeze(axis))
@@ -59,7 +65,8 @@ class Layers(NamedTuple):
                 if memory_sequences is not None:
                     memory_masks = memory_masks._replace(true_keeps=true_keeps)
                     memory_masks = memory_sequences.with_their_ends(memory_masks)
-        extras = masks[0], masks[1], memory_masks[0], memory_masks[1], source
+        cos, sin = rotation or (None, None)
+        extras = masks[0], masks[1], memory_masks[0], memory_masks[1], cos, sin, source
         if sequences is None and through_operators():
             (text,), (own,) = descriptions, tensors
             arguments = *extras, text, *settings, returns_keys, operators.LOWERING

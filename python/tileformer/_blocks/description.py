@@ -8,10 +8,12 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from .._ops.variant import UNBOUNDED
 from .._runtime.tracing import untraced
 
 MOST_BLOCKS = 3
 MOST_TENSORS = 112
+WIDEST_HEAD = 256  # that can have a norm or a rotation
 SITES_OF_A_SEED = 4  # of dropout
 
 
@@ -40,6 +42,11 @@ class Norm(NamedTuple):
     weight: str | None
     bias: str | None
     eps: float
+    kind: str = "layer"  # or "rms"; or "none", for a block that has no norm
+    weight_offset: float = 0.0  # added to the weight, in a pre-norm layer
+
+
+NO_NORM = Norm(None, None, 0.0, "none")
 
 
 class Attention(NamedTuple):
@@ -50,6 +57,17 @@ class Attention(NamedTuple):
     scale: float | None = None  # of the scores, if it is not head_size ** -0.5
     cross: bool = False  # keys and values come from the memory
     head_norms: tuple[Norm, ...] = ()  # none, or the queries' and the keys'
+    key_heads: int | None = None  # if they are fewer
+    head_size: int | None = None  # if the heads do not add up to the layer's width
+    rotates: bool = False  # queries and keys, after their norms, by the call's `Rotation`
+    softcap: float = 0.0
+    window: tuple[int, int] = UNBOUNDED, UNBOUNDED  # query i sees keys i - left to i + right
+
+    def widths(self, width: int) -> tuple[int, int, int]:
+        """Of the query, the key and the value, in a layer of that width."""
+        size = self.head_size or width // self.heads
+        keys = (self.key_heads or self.heads) * size
+        return self.heads * size, keys, keys
 
 
 class FeedForward(NamedTuple):
@@ -57,12 +75,14 @@ class FeedForward(NamedTuple):
     activation: str
     dropout: float  # after the activation
     last: Projection
+    gated: bool = False  # `first` gives two halves: activation(one) * other
 
 
 class Block(NamedTuple):
     """`x + dropout(branch(x))`, with a norm on the branch's input or on that sum.
 
-    After a norm on its input, the branch may also be scaled, and dropped for whole sequences.
+    After a norm on its input, the branch may also be dropped for whole sequences, and either be
+    scaled or have a norm on its output.
     """
 
     norm: Norm
@@ -70,6 +90,7 @@ class Block(NamedTuple):
     dropout: float
     scale: str | None = None  # LayerScale
     drop_path: float = 0.0
+    output_norm: Norm | None = None
 
 
 class Description(NamedTuple):
@@ -97,7 +118,9 @@ def tensor_names(description: Description) -> list[str]:
     """In the order in which a call lists the tensors."""
     names = [name for p in projections(description) for name in (*p.weights, *p.biases)]
     names += [name for block in description.blocks for name in (*block.norm[:2], block.scale)]
-    names += [name for a in attentions(description) for norm in a.head_norms for name in norm[:2]]
+    norms = [norm for attention in attentions(description) for norm in attention.head_norms]
+    norms += [block.output_norm for block in description.blocks if block.output_norm is not None]
+    names += [name for norm in norms for name in norm[:2]]
     names += [name for adapter in adapters(description) for name in (adapter.down, adapter.up)]
     return [name for name in names if name]
 
@@ -141,6 +164,24 @@ def to_text(description: Description) -> str:
 @functools.lru_cache
 def from_text(text: str) -> Description:
     return json.loads(text, object_hook=_from_plain)
+
+
+@untraced
+def with_window(text: str, left: int, right: int) -> str:
+    """For a self-attention whose window comes with the call's mask."""
+    return _with_window(text, left, right)
+
+
+@functools.lru_cache
+def _with_window(text: str, left: int, right: int) -> str:
+    description = from_text(text)
+    blocks = tuple(
+        block._replace(branch=block.branch._replace(window=(left, right)))
+        if isinstance(block.branch, Attention) and not block.branch.cross
+        else block
+        for block in description.blocks
+    )
+    return to_text(description._replace(blocks=blocks))
 
 
 _KINDS: Sequence[Any] = Adapter, Projection, Attention, FeedForward, Norm, Block, Description

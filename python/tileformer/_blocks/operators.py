@@ -27,7 +27,7 @@ from .reference import EXTRA_COUNT
 _Maybe = Tensor | None
 _TENSORS = (
     "Tensor[] tensors, Tensor? padding, Tensor? general, Tensor? memory_padding, "
-    "Tensor? memory_general, Tensor? memory"
+    "Tensor? memory_general, Tensor? cos, Tensor? sin, Tensor? memory"
 )
 _SETTINGS = (
     "str description, str attention, bool causal, bool memory_causal, bool true_keeps, "
@@ -67,15 +67,22 @@ class Settings(NamedTuple):
             self.text, sizes, inner, input.dtype, dtypes, self.options(), *facts, 0, None
         )
 
-    def parts(self) -> list[list[int | None]]:
-        """The places of the tensors that have one gradient, among the input and the tensors.
+    def parts(self, tensors: Sequence[Tensor]) -> list[tuple[list[int | None], list[int]]]:
+        """The places of those that have one gradient, among the input and the tensors, and their rows.
 
         It goes under the first of them, and has room for a bias that is missing too.
         """
         description = from_text(self.text)
         places = {name: 1 + index for index, name in enumerate(tensor_names(description))}
-        groups = (names for projection in projections(description) for names in projection[:2])
-        return [[places[n] if n else None for n in names] for names in groups if len(names) > 1]
+        return [
+            (
+                [places[name] if name else None for name in names],
+                [tensors[places[name] - 1].size(0) for name in projection.weights],
+            )
+            for projection in projections(description)
+            for names in projection[:2]
+            if len(names) > 1
+        ]
 
 
 class Arguments(NamedTuple):
@@ -124,17 +131,17 @@ class _Lowered(torch.autograd.Function):
             source, options = saved if input is None else input, settings.options()
             arguments = settings.text, others, needed, (None, None), seed, options
             return None, None, *reference.backward(grads, source, *arguments)
-        wanted, groups = list(needed), settings.parts()
-        for first, *rest in (filter(None, places) for places in groups):
+        wanted, groups = list(needed), settings.parts(others)
+        for first, *rest in (filter(None, places) for places, _ in groups):
             wanted[first] = any(needed[place] for place in (first, *rest))
             for place in rest:
                 wanted[place] = False
         arguments = others[:-EXTRA_COUNT], *others[-EXTRA_COUNT:], seed, *settings
         results = iter(_backward(grads, input, saved, *arguments, ctx.input_dtype, wanted))
         gradients = [next(results) if is_wanted else None for is_wanted in wanted]
-        for places in groups:
+        for places, rows in groups:
             if (whole := gradients[next(filter(None, places))]) is not None:
-                for place, part in zip(places, whole.chunk(len(places)), strict=True):
+                for place, part in zip(places, whole.split(rows), strict=True):
                     if place is not None:
                         gradients[place] = part
         return None, None, *(g if n else None for g, n in zip(gradients, needed, strict=True))
@@ -165,8 +172,8 @@ def _fake_inference(input: Tensor, *arguments: Any) -> list[Tensor]:
     stays = autocast is None or (description.norm_first and terms == {autocast})
     results = [input.new_empty(input.shape, dtype=input.dtype if stays else torch.float32)]
     for attention in attentions(description) if settings.returns_keys else ():
-        source, parts = (extras[-1], 2) if attention.cross else (input, 3)
-        sizes = *source.shape[:2], parts * input.size(2)
+        source = extras[-1] if attention.cross else input
+        sizes = *source.shape[:2], sum(attention.widths(input.size(2))[attention.cross :])
         results.append(input.new_empty(sizes, dtype=autocast or input.dtype))
     return results
 
@@ -189,10 +196,10 @@ def _fake_backward(
 ) -> list[Tensor]:
     tensors, extras, _, settings = Arguments.of(arguments)
     input_dtype, wanted = arguments[-2:]
-    counts = {next(filter(None, places)): len(places) for places in settings.parts()}
+    rows = {next(filter(None, places)): sum(own) for places, own in settings.parts(tensors)}
     return [
         like.new_empty(
-            (counts.get(place, 1) * like.size(0), *like.shape[1:]),
+            (rows.get(place, like.size(0)), *like.shape[1:]),
             dtype=like.dtype if place else input_dtype,
         )
         for place, like in enumerate((grads[0], *tensors, *extras))

@@ -7,15 +7,17 @@ where the kernels cannot take it.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from .. import _C
-from .._ops.masks import Masks, Memory, Sequences
+from .._ops.masks import Masks, Memory, Rotation, Sequences
 from .._ops.reference.attention import attend, dropped, widened
 from .._ops.reference.gradients import differentiate
 from .._ops.reference.kernels import gather, spread, to_heads, to_tokens
+from .._ops.variant import Variant
 from .description import (
     SITES_OF_A_SEED,
     Attention,
@@ -40,8 +42,9 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": _aten.silu,
     "quick_gelu": lambda x: x * _aten.sigmoid(1.702 * x),
 }
-# After a description's tensors, a call has two masks, the memory's two, and the memory.
-EXTRA_COUNT = 5
+# After a description's tensors, a call has two masks, the memory's two, the rotation's cosines and
+# sines, and the memory.
+EXTRA_COUNT = 7
 
 
 @dataclass
@@ -53,8 +56,9 @@ class Reference:
     seed: _Maybe = None
     sequences: Sequences | None = None
     memory: Memory | None = None
+    rotation: Rotation | None = None
     # Left by a call, for each attention: the projections of the tokens that it attends to. Their
-    # last axis ends with the keys and then the values.
+    # last axis ends with the keys, after any norm and rotation, and then the values.
     keys: list[Tensor] = field(default_factory=list)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -64,8 +68,7 @@ class Reference:
             branch, sites = block.branch, block_sites(index)
             y = self._normalise(x, block.norm) if norm_first else x
             if isinstance(branch, FeedForward):
-                y = _ACTIVATIONS[branch.activation](self._project(y, branch.first))
-                y = self._drop(y, sites.inner, branch.dropout)
+                y = self._drop(self._activate(y, branch), sites.inner, branch.dropout)
             else:
                 y = self._attend(y, branch, sites.inner)
             x = x + self._join(self._project(y, branch.last), block, sites)
@@ -81,7 +84,16 @@ class Reference:
         site, seed = self._seeded(site)
         return dropped(x, site, rate, seed)
 
+    def _activate(self, x: Tensor, branch: FeedForward) -> Tensor:
+        activation, product = _ACTIVATIONS[branch.activation], self._project(x, branch.first)
+        if not branch.gated:
+            return activation(product)
+        gate, other = product.chunk(2, -1)
+        return activation(gate) * other
+
     def _join(self, branch: Tensor, block: Block, sites: Sites) -> Tensor:
+        if block.output_norm is not None:
+            branch = self._normalise(branch, block.output_norm)
         branch = self._drop(branch, sites.join, block.dropout)
         if block.scale is not None:
             branch = branch * self.tensors[block.scale]
@@ -91,18 +103,21 @@ class Reference:
         factors = self._drop(branch.new_ones(branch.size(axis), 1), sites.path, block.drop_path)
         return branch * factors.unsqueeze(1 - axis)
 
-    def _project(self, x: Tensor, projection: Projection, thirds: range = range(3)) -> Tensor:
-        """`thirds` picks among the query, the key and the value."""
+    def _project(self, x: Tensor, projection: Projection, outputs: slice = slice(None)) -> Tensor:
+        """`outputs` picks among the query, the key and the value."""
         dtype = self.autocast or x.dtype
         weights = [self.tensors[name] for name in projection.weights]
-        weight = weights[0].T if projection.transposed else torch.cat(weights)
-        each = weight.size(0) // len(weights)
-        biases = [self.tensors[n] if n else weight.new_zeros(each) for n in projection.biases]
-        first, end = (weight.size(0) * third // 3 for third in (thirds.start, thirds.stop))
-        bias = torch.cat(biases)[first:end].to(dtype) if biases else None
-        y = _aten.linear(x.to(dtype), weight[first:end].to(dtype), bias)
+        weights = [weights[0].T] if projection.transposed else weights
+        starts = [0, *accumulate(weight.size(0) for weight in weights)]
+        biases = [
+            self.tensors[name] if name else weight.new_zeros(weight.size(0))
+            for name, weight in zip(projection.biases, weights, strict=False)
+        ]
+        first, end, _ = outputs.indices(starts[-1])
+        bias = torch.cat(biases)[outputs].to(dtype) if biases else None
+        y = _aten.linear(x.to(dtype), torch.cat(weights)[outputs].to(dtype), bias)
         for adapter in projection.adapters:
-            left, right = adapter.part * each - first, end - (adapter.part + 1) * each
+            left, right = starts[adapter.part] - first, end - starts[adapter.part + 1]
             if left < 0 or right < 0:
                 continue
             down, up = (self.tensors[name] for name in (adapter.down, adapter.up))
@@ -114,30 +129,55 @@ class Reference:
         return y
 
     def _normalise(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.kind == "none":
+            return x
         wide = widened(x)
         weight, bias = (self.tensors[name].to(wide.dtype) if name else None for name in norm[:2])
-        return _aten.layer_norm(wide, x.shape[-1:], weight, bias, norm.eps).to(x.dtype)
+        if weight is not None and norm.weight_offset:
+            weight = weight + norm.weight_offset
+        if norm.kind == "layer":
+            return _aten.layer_norm(wide, x.shape[-1:], weight, bias, norm.eps).to(x.dtype)
+        y = wide * _aten.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)
+        y = y if weight is None else y * weight
+        return (y if bias is None else y + bias).to(x.dtype)
+
+    def _prepare_heads(self, x: Tensor, attention: Attention, which: int, size: int) -> Tensor:
+        """The queries (0) or the keys (1), by token."""
+        heads = x.unflatten(-1, (x.size(-1) // size, size))
+        if attention.head_norms:
+            heads = self._normalise(heads, attention.head_norms[which])
+        if attention.rotates:
+            assert self.rotation is not None
+            cos, sin = (table[:, :, None] for table in self.rotation)
+            turned, rest = widened(heads).split([cos.size(-1), size - cos.size(-1)], -1)
+            a, b = turned.chunk(2, -1)
+            heads = torch.cat([turned * cos + torch.cat([-b, a], -1) * sin, rest], -1)
+        return heads.flatten(-2).to(x.dtype)
 
     def _attend(self, x: Tensor, attention: Attention, site: int) -> Tensor:
+        widths = attention.widths(x.size(-1))
+        size = widths[0] // attention.heads
         if attention.cross:
             assert self.memory is not None
             source, masks, sequences = self.memory
-            queries = self._project(x, attention.first, range(1))
-            projected = self._project(source, attention.first, range(1, 3))
+            query = self._project(x, attention.first, slice(widths[0]))
+            key, value = self._project(source, attention.first, slice(widths[0], None)).chunk(2, -1)
         else:
             masks, sequences = self.masks, self.sequences
-            projected = self._project(x, attention.first)
-            queries = projected[..., : x.size(-1)]
-        self.keys.append(projected)
-        keys = projected[..., projected.size(-1) - 2 * x.size(-1) :]
-        (query,) = to_heads(self._by_batch(queries, self.sequences), attention.heads, 1, None)
-        key, value = to_heads(self._by_batch(keys, sequences), attention.heads, 2, None)
-        if attention.head_norms:
-            query, key = map(self._normalise, (query, key), attention.head_norms)
+            query, key, value = self._project(x, attention.first).split(widths, -1)
+        query, key = (
+            self._prepare_heads(y, attention, i, size) for i, y in enumerate((query, key))
+        )
+        self.keys.append(torch.cat([key, value] if attention.cross else [query, key, value], -1))
+        query, key, value = (
+            to_heads(self._by_batch(y, own), y.size(-1) // size, 1, None)[0]
+            for y, own in ((query, self.sequences), (key, sequences), (value, sequences))
+        )
         masks = masks if sequences is None else sequences.with_their_ends(masks)
         site, seed = self._seeded(site)
+        variant = Variant(*attention.window, softcap=attention.softcap)
         context, _ = attend(
-            query, key, value, masks, attention.scale, attention.dropout, seed, site
+            query, key, value, masks, attention.scale, attention.dropout, seed, site, variant
         )
         tokens = to_tokens(context[None])
         if self.sequences is not None:
@@ -178,14 +218,13 @@ def backward(
 
     def run(x: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
         named = dict(zip(tensor_names(description), tensors[:-EXTRA_COUNT], strict=True))
-        padding, general, memory_padding, memory_general, source = tensors[-EXTRA_COUNT:]
+        padding, general, memory_padding, memory_general, cos, sin, source = tensors[-EXTRA_COUNT:]
         causal, memory_causal = options.causal
         masks = Masks(padding, general, causal, options.true_keeps)
         memory_masks = Masks(memory_padding, memory_general, memory_causal, options.true_keeps)
         memory = Memory(source, memory_masks, memory_sequences)
-        layer = Reference(
-            description, named, masks, options.autocast_dtype, seed, sequences, memory
-        )
+        call = masks, options.autocast_dtype, seed, sequences, memory, Rotation(cos, sin)
+        layer = Reference(description, named, *call)
         return [layer(x), *layer.keys][: len(grads)]
 
     input = _C.as_input(input.to(grad_output.dtype), 0)

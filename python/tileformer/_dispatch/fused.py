@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from torch import Tensor, nn
 
 from .._blocks.call import Layers
-from .._ops.masks import Masks, Memory
+from .._blocks.description import WIDEST_HEAD, attentions
+from .._ops.masks import Masks, Memory, Rotation
 from .children import watched_everywhere
 from .controls import settings
 from .paths import AttentionCall, choose
@@ -21,6 +22,7 @@ def fuse(
     why_called: Callable[[nn.Module], str | None] | None = None,
     owner: nn.Module | None = None,
     arrange_memory: Callable[[Reading], Memory] | None = None,
+    rotation: Rotation | None = None,
 ) -> Layers | None:
     """Chooses each one's path. None unless all are fused, with the same heads and layout.
 
@@ -39,21 +41,23 @@ def fuse(
         is_new = last is None or reading is not last
         if is_new and why_called is not None and not isinstance(reading, str):
             reading = why_called(layer) or reading
+        if is_new and not isinstance(reading, str):
+            reading = _why_heads_are_too_wide(reading, x) or reading
         if isinstance(reading, str):
             choose(x, module=chooser, unfused_because=reading)
             return None
         if last is None:
             heads, batch_first = reading.heads, reading.description.batch_first
             masks = arrange_masks(reading)
-            others: tuple[Tensor | None, ...] = masks[:2]
+            others: tuple[Tensor | None, ...] = (*masks[:2], *(rotation or ()))
             if arrange_memory is not None:
                 memory = arrange_memory(reading)
                 others += (*memory.masks[:2], memory.tokens)
-        elif (reading.heads, reading.description.batch_first) != (heads, batch_first):
+        elif is_new and _layout(reading) != _layout(last):
             return None
         if is_new or settings.observer is not None:
-            head_size = x.size(-1) // heads if heads else None
-            call = AttentionCall(head_size, False, reading.drops)
+            head_size = (reading.head_size or x.size(-1) // heads) if heads else None
+            call = AttentionCall(head_size, False, reading.drops, reading.only_for_tiles)
             path, _, kind = choose(x, others, module=chooser, attention=call, path="fused")
         elif reading.drops:  # the choice is the last one's, unless this one has a past of its own
             path = settle_path(layer, x.get_device(), path, True)
@@ -65,4 +69,16 @@ def fuse(
     if last is None:
         return None
     kind = kind or "portable"  # any, if it is unused
-    return Layers(descriptions, tensors, batch_first, masks, kind, memory)
+    return Layers(descriptions, tensors, batch_first, masks, kind, memory, rotation)
+
+
+def _layout(reading: Reading) -> tuple[object, ...]:
+    return reading.heads, reading.head_size, reading.description.batch_first
+
+
+def _why_heads_are_too_wide(reading: Reading, x: Tensor) -> str | None:
+    if not reading.heads or (reading.head_size or x.size(-1) // reading.heads) <= WIDEST_HEAD:
+        return None
+    if any(a.head_norms or a.rotates for a in attentions(reading.description)):
+        return f"its heads have norms or a rotation, and over {WIDEST_HEAD} features"
+    return None

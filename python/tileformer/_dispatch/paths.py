@@ -77,8 +77,11 @@ def choose(
         choice = Choice(path, reason, kind)
         if kind == "materialised" and attention.only_for_tiles:
             reason = f"only tiled attention has {attention.only_for_tiles}, and {reason}"
-            _depart(f"using stock PyTorch, because {reason}", unasked=True)
-            choice = Choice("stock", reason)
+            if path == "fused":  # its attention then chooses for itself
+                choice = Choice("composed", reason)
+            else:
+                _depart(f"using stock PyTorch, because {reason}", unasked=True)
+                choice = Choice("stock", reason)
     drops = attention is not None and attention.drops
     if module is not None and (drops or unfused_because is not None) and input.is_cuda:
         settled = settle_path(module, input.get_device(), choice.path, drops)

@@ -33,6 +33,8 @@ class Reading(NamedTuple):
     description: Description
     text: str
     heads: int  # none, without attention
+    head_size: int | None  # as in `Attention`
+    only_for_tiles: str | None  # a feature that is not fused beside materialised attention
     drops: bool
 
 
@@ -60,18 +62,27 @@ def _read_afresh(layer: nn.Module, reader: Reader) -> tuple[Reading | str, Seque
     tensors = [at_path(layer, name) for name in tensor_names(description)]
     if len(tensors) > MOST_TENSORS:
         return f"it has over {MOST_TENSORS} tensors, with those of its active adapters", ()
-    for first, *_, cross, head_norms in attentions(description):
-        if (
-            (cross or head_norms)
-            and len(first.weights) == 1
-            and (first.adapters or first.transposed)
-        ):
+    for first in (attention.first for attention in attentions(description) if attention.cross):
+        if len(first.weights) == 1 and (first.adapters or first.transposed):
             return f"{first.weights[0]} is adapted or transposed, and must be split", ()
-    heads = [attention.heads for attention in attentions(description)] or [0]
-    if heads[0] != heads[-1]:
-        return "its two attentions have different numbers of heads", ()
-    reading = Reading(description, to_text(description), heads[0], seed_count(description) > 0)
+    heads = [(attention.heads, attention.head_size) for attention in attentions(description)]
+    if heads[:1] != heads[-1:]:
+        return "its two attentions have different heads", ()
+    count, size = heads[0] if heads else (0, None)
+    drops = seed_count(description) > 0
+    reading = Reading(
+        description, to_text(description), count, size, _only_for_tiles(description), drops
+    )
     return unusual_tensor(tensors) or reading, tensors
+
+
+def _only_for_tiles(description: Description) -> str | None:
+    for attention in attentions(description):
+        if attention.key_heads not in (None, attention.heads):
+            return "fewer key heads"
+        if attention.softcap:
+            return "soft-capped scores"
+    return None
 
 
 def _remember(key: object, reading: Reading | str, names: list[str]) -> None:

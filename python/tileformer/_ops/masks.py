@@ -62,6 +62,16 @@ class Memory(NamedTuple):
     sequences: Sequences | None = None
 
 
+class Rotation(NamedTuple):
+    """Rotary positions: each is [batch or 1, length, size], and has no gradient.
+
+    The first `size` features of a head, in halves a and b, become (a, b) * cos + (-b, a) * sin.
+    """
+
+    cos: Tensor
+    sin: Tensor
+
+
 def additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """A bool mask as 0 and -inf, the form in which stock hands masks to children."""
     if mask is None or mask.dtype is not torch.bool:
