@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -10,11 +11,19 @@ from torch import Tensor, nn
 from .. import _C
 from .._blocks.call import Layers
 from .._blocks.description import attentions, from_text
-from .._ops.masks import Masks, Memory, Sequences, hidden_positions
+from .._ops.masks import Masks, Memory, Rotation, Sequences, hidden_positions
 from .._ops.packing import pack, unpack
+from .._ops.variant import UNBOUNDED
 from .._runtime.tracing import through_operators
 from .masks import MaskNames, ScoreShape, arrange
 from .readback import read_once
+
+_NO_WINDOW = UNBOUNDED, UNBOUNDED
+# The layers of one call of a model share a plan, and so what follows from it.
+_holes: WeakKeyDictionary[_C.PackingPlan, bool] = WeakKeyDictionary()
+_rotations: WeakKeyDictionary[_C.PackingPlan, tuple[Rotation, list[int], Rotation]] = (
+    WeakKeyDictionary()
+)
 
 
 def can_pack() -> bool:
@@ -28,7 +37,7 @@ def can_pack() -> bool:
 def plan_packing(asker: nn.Module, layers: Layers, src: Tensor, padding: Tensor) -> _C.PackingPlan:
     """`padding` is the mask as the caller gave it, by which other layers will know it."""
     _check_device(padding, src, "src_key_padding_mask")
-    return _plan(asker, padding, layers.masks, "tokens", sorts=True)
+    return _plan(asker, padding, layers.masks, _question("tokens", layers), sorts=True)
 
 
 def run_packed(layers: Layers, src: Tensor, plan: _C.PackingPlan) -> Tensor:
@@ -51,7 +60,7 @@ def run_decoders_packed(
     """
     _check_device(padding, tgt, "tgt_key_padding_mask")
     memory, sorts = layers.memory, layers.memory is None  # two plans must have one order
-    question = "tokens" if sorts else "targets"
+    question = _question("tokens" if sorts else "targets", layers)
     plan = _plan(asker, padding, layers.masks, question, sorts=sorts)
     if predicts and plan.moved:
         layers = layers._replace(masks=with_predicting_positions(layers.masks))
@@ -88,6 +97,16 @@ def _check_device(padding: Tensor, tokens: Tensor, name: str) -> None:
         )
 
 
+def _question(subject: str, layers: Layers) -> str:
+    """Where layers with and without a window take turns, each kind may have its own mask."""
+    return subject if _window(layers.descriptions[0]) == _NO_WINDOW else f"{subject} in a window"
+
+
+@functools.lru_cache
+def _window(text: str) -> tuple[int, int]:
+    return next((a.window for a in attentions(from_text(text)) if not a.cross), _NO_WINDOW)
+
+
 def _plan(
     asker: nn.Module, known_by: Tensor, masks: Masks, question: str, *, sorts: bool
 ) -> _C.PackingPlan:
@@ -120,15 +139,53 @@ def _results(
             _among_real_tokens(memory.masks, plan, memory_plan),
             Sequences(memory_plan.starts, memory_plan.longest),
         )
-    layers = layers._replace(masks=_among_real_tokens(masks, plan, plan), memory=memory)
+    rotation = layers.rotation and _packed_rotation(layers.rotation, plan)
+    own_masks = _among_real_tokens(masks, plan, plan)
+    layers = layers._replace(masks=own_masks, memory=memory, rotation=rotation)
     results: Sequence[Tensor] = [packed(src, plan, masks)]
     sequences = Sequences(plan.starts, plan.longest)
     for layer in layers.one_by_one():  # so that each input is let go
-        results = layer.results(results[0], sequences, returns_keys)
+        window, exact = _window(layer.descriptions[0]), layer
+        if window != _NO_WINDOW and _has_holes(plan):
+            banded = _with_band(masks, window, plan.ranks)
+            exact = layer._replace(masks=_among_real_tokens(banded, plan, plan))
+        results = exact.results(results[0], sequences, returns_keys)
     sides = attentions(from_text(layers.descriptions[0])) if returns_keys else ()
     owners = plan, *(plans[attention.cross] for attention in sides)
     padded = [unpack(x, own, batch_first) for x, own in zip(results, owners, strict=True)]
     return [x[0] for x in padded] if unbatched else padded
+
+
+def _packed_rotation(rotation: Rotation, plan: _C.PackingPlan) -> Rotation:
+    counts_edits = not any(table.is_inference() for table in rotation)
+    versions = [table._version for table in rotation] if counts_edits else []
+    if counts_edits and plan in _rotations:
+        (cos, sin), known_versions, packed = _rotations[plan]
+        if cos is rotation.cos and sin is rotation.sin and versions == known_versions:
+            return packed
+    by_sequence = (table.detach().expand(plan.ranks.size(0), -1, -1) for table in rotation)
+    packed = Rotation(*(_C.pack_tokens(table, plan, True, None) for table in by_sequence))
+    _rotations[plan] = rotation, versions, packed
+    return packed
+
+
+def _has_holes(plan: _C.PackingPlan) -> bool:
+    """Whether padding lies between two real tokens of a sequence. That may take a host sync."""
+    if plan.moved and plan not in _holes:
+        _holes[plan] = bool(((plan.ranks[:, 1:] > 0) & (plan.ranks[:, :-1] < 0)).any())
+    return plan.moved and _holes[plan]
+
+
+def _with_band(masks: Masks, window: tuple[int, int], ranks: Tensor) -> Masks:
+    """A window counts padded positions too, so among packed tokens it would reach too far."""
+    length, general = ranks.size(1), masks.general
+    left, right = (length if reach == UNBOUNDED else reach for reach in window)
+    seen = torch.ones(1, 1, length, length, dtype=torch.bool, device=ranks.device)
+    seen = seen.triu(-left).tril(right)
+    if general is None:
+        return masks._replace(general=seen if masks.true_keeps else ~seen)
+    hidden = not masks.true_keeps if general.dtype is torch.bool else float("-inf")
+    return masks._replace(general=torch.where(seen, general, hidden))
 
 
 def _among_real_tokens(masks: Masks, queries: _C.PackingPlan, keys: _C.PackingPlan) -> Masks:
