@@ -64,15 +64,15 @@ void bind_ops(py::module_& module) {
   bind("dequantize_kv", dequantize_kv);
   bind("draw_seed", draw_seed);
   bind("fill_allocations", fill_allocations);
-  bind("layer_norm", layer_norm);
-  bind("layer_norm_forward", layer_norm_forward);
-  bind("layer_norm_backward", layer_norm_backward);
   bind("linear", linear);
   bind("linear_forward", linear_forward);
   bind("linear_backward", linear_backward);
+  bind("norm_forward", norm_forward);
+  bind("norm_backward", norm_backward);
   bind("pack_tokens", pack_tokens);
   bind("plan_packing", plan_packing);
   bind("quantize_kv", quantize_kv);
+  bind("row_norm", row_norm);
   bind("softmax", tileformer::softmax);
   bind("softmax_forward", softmax_forward);
   bind("softmax_backward", softmax_backward);
@@ -83,11 +83,13 @@ void bind_ops(py::module_& module) {
   bind("to_tokens", [](const Tensor& by_head) { return to_tokens(by_head, /*batch_first=*/true); });
   bind("token_sums", token_sums);
   bind("unpack_tokens", unpack_tokens);
-  module.def("set_op_references", [](decltype(OpReferences::layer_norm) layer_norm,
-                                     decltype(OpReferences::linear) linear,
-                                     decltype(OpReferences::attention) attention) {
-    immortal<OpReferences>() = {std::move(layer_norm), std::move(linear), std::move(attention)};
-  });
+  module.def(
+      "set_op_references",
+      [](OpReferences::NormBackward layer_norm, OpReferences::NormBackward rms_norm,
+         decltype(OpReferences::linear) linear, decltype(OpReferences::attention) attention) {
+        immortal<OpReferences>() = {std::move(layer_norm), std::move(rms_norm), std::move(linear),
+                                    std::move(attention)};
+      });
 }
 
 }  // namespace

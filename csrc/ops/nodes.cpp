@@ -65,11 +65,14 @@ class WantedDtypes {
 
 }  // namespace
 
-struct LayerNorm : torch::autograd::Function<LayerNorm> {
+struct RowNorm : torch::autograd::Function<RowNorm> {
+  static constexpr const char* kIsRmsKey = "is_rms";
+
   static Tensor forward(AutogradContext* context, const Tensor& input, const MaybeTensor& weight,
-                        const MaybeTensor& bias, double eps) {
-    auto [output, statistics] = layer_norm_forward(input, weight, bias, eps, true);
+                        const MaybeTensor& bias, double eps, bool is_rms) {
+    auto [output, statistics] = norm_forward(is_rms, input, weight, bias, eps, true);
     save(context, input, statistics, weight);
+    context->saved_data[kIsRmsKey] = is_rms;
     WantedDtypes::save(context, {input, weight, bias});
     return std::move(output);
   }
@@ -81,9 +84,12 @@ struct LayerNorm : torch::autograd::Function<LayerNorm> {
       return gradients_of(
           backward(grads[0], saved[0], saved[1], maybe(saved[2]), input.has_value(), weight, bias));
     };
-    variable_list gradients = kernels_take(grads[0]) ? run(layer_norm_backward)
-                                                     : run(immortal<OpReferences>().layer_norm);
-    gradients.emplace_back();  // for eps
+    const bool is_rms = context->saved_data.at(kIsRmsKey).toBool();
+    const OpReferences& references = immortal<OpReferences>();
+    variable_list gradients = kernels_take(grads[0])
+                                  ? run(std::bind_front(norm_backward, is_rms))
+                                  : run(is_rms ? references.rms_norm : references.layer_norm);
+    gradients.resize(gradients.size() + 2);  // for eps and the kind
     return gradients;
   }
 };
@@ -214,10 +220,10 @@ struct Attention : torch::autograd::Function<Attention> {
   }
 };
 
-Tensor layer_norm(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
-                  double eps) {
-  if (needs_gradient(input, weight, bias)) return LayerNorm::apply(input, weight, bias, eps);
-  return std::get<0>(layer_norm_forward(input, weight, bias, eps, false));
+Tensor row_norm(bool is_rms, const Tensor& input, const MaybeTensor& weight,
+                const MaybeTensor& bias, double eps) {
+  if (needs_gradient(input, weight, bias)) return RowNorm::apply(input, weight, bias, eps, is_rms);
+  return std::get<0>(norm_forward(is_rms, input, weight, bias, eps, false));
 }
 
 Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,

@@ -1,4 +1,4 @@
-// Layer norm over the last axis.
+// Layer norm and RMS norm, over the last axis.
 #pragma once
 
 #include <tuple>
@@ -11,12 +11,13 @@ namespace tileformer {
 void check_norm_dtype(const Tensor& parameter, const char* name, ScalarType input_dtype);
 
 // Returns the output, and the statistics if `save`.
-std::tuple<Tensor, Tensor> layer_norm_forward(const Tensor& input, const MaybeTensor& weight,
-                                              const MaybeTensor& bias, double eps, bool save);
+std::tuple<Tensor, Tensor> norm_forward(bool is_rms, const Tensor& input, const MaybeTensor& weight,
+                                        const MaybeTensor& bias, double eps, bool save);
 
 // Returns the gradients of the input, weight and bias; the last two if their dtype is given.
-std::tuple<Tensor, Tensor, Tensor> layer_norm_backward(
-    const Tensor& grad_output, const Tensor& input, const Tensor& statistics,
-    const MaybeTensor& weight, bool wants_input, MaybeDtype weight_dtype, MaybeDtype bias_dtype);
+std::tuple<Tensor, Tensor, Tensor> norm_backward(bool is_rms, const Tensor& grad_output,
+                                                 const Tensor& input, const Tensor& statistics,
+                                                 const MaybeTensor& weight, bool wants_input,
+                                                 MaybeDtype weight_dtype, MaybeDtype bias_dtype);
 
 }  // namespace tileformer

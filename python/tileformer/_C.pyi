@@ -151,20 +151,6 @@ def layer_backward(
     wanted: Sequence[bool],
     /,
 ) -> list[Tensor]: ...
-def layer_norm(input: Tensor, weight: _Maybe, bias: _Maybe, eps: float, /) -> Tensor: ...
-def layer_norm_forward(
-    input: Tensor, weight: _Maybe, bias: _Maybe, eps: float, save: bool, /
-) -> tuple[Tensor, _Maybe]: ...
-def layer_norm_backward(
-    grad_output: Tensor,
-    input: Tensor,
-    statistics: Tensor,
-    weight: _Maybe,
-    wants_input: bool,
-    weight_dtype: dtype | None,
-    bias_dtype: dtype | None,
-    /,
-) -> tuple[_Maybe, _Maybe, _Maybe]: ...
 def linear(input: Tensor, weight: Tensor, bias: _Maybe, autocast: dtype | None, /) -> Tensor: ...
 def linear_forward(
     input: Tensor, weight: Tensor, bias: _Maybe, autocast_dtype: dtype | None, /
@@ -178,10 +164,27 @@ def linear_backward(
     bias_dtype: dtype | None,
     /,
 ) -> tuple[_Maybe, _Maybe, _Maybe]: ...
+def norm_forward(
+    is_rms: bool, input: Tensor, weight: _Maybe, bias: _Maybe, eps: float, save: bool, /
+) -> tuple[Tensor, _Maybe]: ...
+def norm_backward(
+    is_rms: bool,
+    grad_output: Tensor,
+    input: Tensor,
+    statistics: Tensor,
+    weight: _Maybe,
+    wants_input: bool,
+    weight_dtype: dtype | None,
+    bias_dtype: dtype | None,
+    /,
+) -> tuple[_Maybe, _Maybe, _Maybe]: ...
 def pack_tokens(
     padded: Tensor, plan: PackingPlan, batch_first: bool, padding: _Maybe, /
 ) -> Tensor: ...
 def plan_packing(padding: Tensor, true_keeps: bool, sorts: bool, /) -> PackingPlan: ...
+def row_norm(
+    is_rms: bool, input: Tensor, weight: _Maybe, bias: _Maybe, eps: float, /
+) -> Tensor: ...
 def run_layers(
     input: Tensor,
     descriptions: Sequence[str],
@@ -194,7 +197,7 @@ def run_layers(
 def score_pitch(length: int, /) -> int: ...
 def set_layer_reference(backward: _Backward, /) -> None: ...
 def set_op_references(
-    layer_norm: _Backward, linear: _Backward, attention: _Backward, /
+    layer_norm: _Backward, rms_norm: _Backward, linear: _Backward, attention: _Backward, /
 ) -> None: ...
 def softmax(input: Tensor, axis: int, /) -> Tensor: ...
 def softmax_forward(input: Tensor, axis: int, /) -> Tensor: ...

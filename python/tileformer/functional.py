@@ -30,6 +30,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "quantize_kv",
+    "rms_norm",
     "scaled_dot_product_attention",
     "softmax",
     "transform4d_0213",
@@ -52,6 +53,17 @@ def layer_norm(
     """As `torch.nn.functional.layer_norm`."""
     normalise = _torch.layer_norm if _on_stock(input, weight, bias) else _norm.layer_norm
     return normalise(input, normalized_shape, weight, bias, eps)
+
+
+def rms_norm(
+    input: _Tensor,
+    normalized_shape: _Sequence[int],
+    weight: _Tensor | None = None,
+    eps: float | None = None,
+) -> _Tensor:
+    """As `torch.nn.functional.rms_norm`."""
+    normalise = _torch.rms_norm if _on_stock(input, weight) else _norm.rms_norm
+    return normalise(input, normalized_shape, weight, eps)
 
 
 def softmax(

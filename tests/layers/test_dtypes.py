@@ -175,7 +175,7 @@ def test_a_saved_tensor_that_comes_back_in_another_dtype_is_refused(width, dtype
 def test_the_operators_refuse_mixed_dtypes():
     x, ops = torch.randn(2, 1, 2, 64, device="cuda", dtype=torch.bfloat16), torch.ops.tileformer
     lengths = torch.ones(2, dtype=torch.int32, device="cuda")
-    statistics = _C.layer_norm_forward(x, None, None, 1e-5, True)[1]
+    statistics = _C.norm_forward(False, x, None, None, 1e-5, True)[1]
     for call in (
         lambda: ops.softmax_backward(x.float(), x),
         lambda: ops.layer_norm_backward(x.half(), x, statistics, None, True, None, None),

@@ -8,5 +8,8 @@ from .reference import kernels as _kernels
 
 if extension.RECORD:
     _C.set_op_references(
-        _kernels.layer_norm_backward, _kernels.linear_backward, _attention.backward
+        _kernels.layer_norm_backward,
+        _kernels.rms_norm_backward,
+        _kernels.linear_backward,
+        _attention.backward,
     )

@@ -18,6 +18,10 @@ __all__ = ["DeviceContext", "FakeTensor", "tree_map_only"]
 MODULE_CALL = nn.Module._call_impl.__code__
 # Where the default `__torch_function__` was written, and the disabled one.
 DEFAULT_FUNCTION_HOMES = ("torch._tensor", "torch._C", None)
+# It depends on PyTorch's release.
+AUTOCAST_WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key(
+    "aten::rms_norm", "AutocastCUDA"
+)
 
 AnyDropout = nn.modules.dropout._DropoutNd
 AnyRunningNorm = nn.modules.batchnorm._NormBase

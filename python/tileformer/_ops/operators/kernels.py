@@ -4,6 +4,7 @@ The folder above gives each forward the backward that its eager function has.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, dtype
@@ -66,19 +67,25 @@ def _fake_to_tokens(x: Tensor) -> Tensor:
     return x.new_empty(batch, length, parts * heads * size)
 
 
-layer_norm_forward = define(
-    "layer_norm_forward",
-    "(Tensor input, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor)",
-    lambda *arguments: _C.layer_norm_forward(*arguments, True),  # type: ignore[call-arg]
-    _fake_norm,
-)
-layer_norm_backward = define(
-    "layer_norm_backward",
-    "(Tensor grad_output, Tensor input, Tensor statistics, Tensor? weight, bool wants_input, "
-    "ScalarType? weight_dtype, ScalarType? bias_dtype) -> (Tensor, Tensor, Tensor)",
-    _C.layer_norm_backward,
-    _fake_norm_backward,
-)
+def _define_norm(name: str, is_rms: bool) -> tuple[Any, Any]:
+    forward = define(
+        f"{name}_forward",
+        "(Tensor input, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor)",
+        lambda input, weight, bias, eps: _C.norm_forward(is_rms, input, weight, bias, eps, True),
+        _fake_norm,
+    )
+    backward = define(
+        f"{name}_backward",
+        "(Tensor grad_output, Tensor input, Tensor statistics, Tensor? weight, bool wants_input, "
+        "ScalarType? weight_dtype, ScalarType? bias_dtype) -> (Tensor, Tensor, Tensor)",
+        lambda *arguments: _C.norm_backward(is_rms, *arguments),
+        _fake_norm_backward,
+    )
+    return forward, backward
+
+
+layer_norm_forward, layer_norm_backward = _define_norm("layer_norm", is_rms=False)
+rms_norm_forward, rms_norm_backward = _define_norm("rms_norm", is_rms=True)
 linear_forward = define(
     "linear_forward",
     "(Tensor input, Tensor weight, Tensor? bias) -> Tensor",

@@ -45,6 +45,29 @@ def layer_norm_backward(
     )
 
 
+def rms_norm_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    statistics: Tensor,
+    weight: _Maybe,
+    wants_input: bool,
+    weight_dtype: dtype | None,
+    bias_dtype: dtype | None,
+) -> tuple[_Maybe, ...]:
+    grad, x = _rows(grad_output).float(), _rows(input).float()
+    saved = statistics.detach()[:, 2:3]  # a RowStatistics has rsqrt(mean(x**2) + eps) there
+    # The same value, as a function of the input, for this backward's own derivative.
+    square = (x * saved).square().mean(1, keepdim=True)
+    inverse = saved * (1 + (square - square.detach())).rsqrt()
+    unit, scaled = x * inverse, grad if weight is None else grad * weight.float()
+    grad_input = inverse * (scaled - unit * (scaled * unit).mean(1, keepdim=True))
+    return (
+        grad_input.reshape(input.shape) if wants_input else None,
+        None if weight_dtype is None else (grad * unit).sum(0),
+        None if bias_dtype is None else grad.sum(0),
+    )
+
+
 def linear_backward(
     grad_output: Tensor, input: _Maybe, weight: _Maybe, *dtypes: dtype | None
 ) -> tuple[_Maybe, ...]:
