@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.models.mpnet import modeling_mpnet as mpnet
 
@@ -17,6 +18,7 @@ from ..layer import Layer
 from .shared import BERT_FEEDS, sized
 
 _COMPUTE_BIAS = unpatched(mpnet.MPNetEncoder.compute_position_bias)
+_BUCKET: Any = unpatched(mpnet.MPNetEncoder.relative_position_bucket)
 
 
 class MPNetLayer(Layer, mpnet.MPNetLayer):
@@ -65,6 +67,20 @@ class MPNetEncoder(mpnet.MPNetEncoder):
         if args or kwargs or mpnet.MPNetEncoder.compute_position_bias is not _COMPUTE_BIAS:
             return compute(x, *args, **kwargs)
         return compute(x[:1]).expand(x.size(0), -1, -1, -1)
+
+    @staticmethod
+    def relative_position_bucket(relative_position: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """transformers works out each pair's on the CPU, which can take longer than the layers."""
+        bucket, distances = mpnet.MPNetEncoder.relative_position_bucket, relative_position
+        is_on_host = (
+            distances.is_cpu and distances.dtype is torch.int64 and can_read_back(distances)
+        )
+        if bucket is _BUCKET and is_on_host and distances.numel():
+            least, most = map(int, distances.aminmax())
+            if most - least < distances.numel():
+                each_once = torch.arange(least, most + 1, device="cpu")
+                return bucket(each_once, *args, **kwargs).take(distances - least)
+        return bucket(distances, *args, **kwargs)
 
 
 def _fits(added: Any, x: Tensor) -> bool:
