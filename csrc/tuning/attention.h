@@ -31,16 +31,16 @@ constexpr int cost_of_key(int head_size, bool is_masked, bool is_float32) {
 }
 
 // Among how many blocks to divide the keys of each of `items` tiles of queries, if the GPU holds
-// `slots` at once.
-constexpr int key_splits(int64_t items, int64_t seen, int of_key, int64_t slots) {
-  constexpr int64_t kOfItem = 256, kOfMerging = 768, kFewestKeys = 128, kMostRounds = 4;
-  const int64_t of_keys = seen * of_key;
+// `slots` at once. A few queries leave little to merge, beside keys that are slow.
+constexpr int key_splits(int64_t items, int64_t queries, int64_t seen, int of_key, int64_t slots) {
+  constexpr int64_t kOfItem = 256, kFewestKeys = 128, kMostRounds = 4;
+  const int64_t of_keys = seen * of_key, of_merging = queries <= 16 && of_key > 2 ? 320 : 768;
   int best = 1;
   int64_t least = (items + slots - 1) / slots * (of_keys + kOfItem);
   for (int64_t rounds = 1; rounds <= kMostRounds && items > 0; ++rounds) {
     const int64_t splits = std::min(rounds * slots / items, seen / kFewestKeys);
     if (splits < 2) continue;
-    const int64_t cost = rounds * (of_keys / splits + kOfItem) + kOfMerging;
+    const int64_t cost = rounds * (of_keys / splits + kOfItem) + of_merging;
     if (10 * cost < 9 * least) best = static_cast<int>(splits), least = cost;
   }
   return best;

@@ -204,6 +204,7 @@ __global__ void __launch_bounds__(kStridedThreads) short_row_softmax(const AxisS
 namespace {
 
 constexpr int kWidestShortRow = 32 * kWarpSize;
+constexpr int kManyLines = 256;
 
 unsigned power_of_two_from(int64_t count, unsigned most) {
   unsigned power = 1;
@@ -221,8 +222,9 @@ void launch_short(const AxisSoftmaxParams& p, cudaStream_t stream) {
 
 dim3 block_of(const AxisSoftmaxParams& p) {
   const int64_t runs = ceil_div(p.width, kPackSize);
-  if (p.inner == 1)
-    return {1, std::max(power_of_two_from(runs / 3, kMostThreads), unsigned{kWarpSize})};
+  // With many lines, smaller blocks let one line's sums overlap another's reads.
+  const unsigned most = p.outer >= kManyLines ? kMostThreads / 2 : kMostThreads;
+  if (p.inner == 1) return {1, std::max(power_of_two_from(runs / 3, most), unsigned{kWarpSize})};
   const unsigned across = power_of_two_from(p.inner, kWarpSize);
   const unsigned along = power_of_two_from(runs, kMostThreads / 2 / across);
   return {std::max(across, kStridedThreads / along), along};
@@ -246,7 +248,7 @@ void launch_axis_softmax(const AxisSoftmaxParams& p, cudaStream_t stream) {
     with_flag(p.grad != nullptr, [&](auto is_backward) {
       using Sums = std::conditional_t<is_backward(), BackwardSums<T>, ForwardSums<T>>;
       if (p.inner == 1 && p.width <= kWidestShortRow) {
-        if (p.width <= 4) return launch_short<Sums, T, 2, 4>(p, stream);
+        if (p.width <= 8) return launch_short<Sums, T, 2, 4>(p, stream);
         if (p.width <= 8 * kWarpSize) return launch_short<Sums, T, 8, 2>(p, stream);
         if (p.width <= 16 * kWarpSize) return launch_short<Sums, T, 16, 1>(p, stream);
         return launch_short<Sums, T, 32, 1>(p, stream);

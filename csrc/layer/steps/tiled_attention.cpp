@@ -79,10 +79,11 @@ void attend_tiled(Planner& planner, Scores scores, AttentionTensors tensors,
   const bool is_long = !scores.dropout && !is_masked &&
                        tuning::is_long_forward(size, mean_length(sizes, sizes.queries), seen);
   const int tile = on_hopper ? hopper::forward_query_tile(sizes, is_long) : kPortableTile;
-  const int splits = tuning::key_splits(
-      sizes.heads * tiles_along(sizes, sizes.queries, tile), sizes.value_size == 0 ? 0 : seen,
-      tuning::cost_of_key(size, is_masked, sizes.dtype == DType::kFloat32),
-      slots_of(planner.gpu(), on_hopper));
+  const int splits =
+      tuning::key_splits(sizes.heads * tiles_along(sizes, sizes.queries, tile),
+                         sizes.queries.length, sizes.value_size == 0 ? 0 : seen,
+                         tuning::cost_of_key(size, is_masked, sizes.dtype == DType::kFloat32),
+                         slots_of(planner.gpu(), on_hopper));
 
   const Staged part_out = splits == 1 ? out : out.in_parts(planner, splits);
   const Buffer part_statistics =
