@@ -14,12 +14,14 @@ from ._diagnostics import flops as _flops
 from ._diagnostics.compare import compare
 from ._diagnostics.explain import explain
 from ._dispatch.controls import strict, use_attention
+from ._modules import block_parts as _block_parts
 from ._modules.attention import MultiheadAttention
+from ._modules.block import TransformerBlock
 from ._modules.decoder import TransformerDecoder
 from ._modules.decoder_layer import TransformerDecoderLayer
 from ._modules.encoder import TransformerEncoder
 from ._modules.layer import TransformerEncoderLayer
-from ._modules.norm import LayerNorm
+from ._modules.norm import LayerNorm, RMSNorm
 from ._modules.transformer import Transformer
 from ._runtime.after_import import after_import as _once_imported
 from ._runtime.former_names import keep_former_names as _keep_former_names
@@ -28,7 +30,9 @@ __all__ = [
     "KVCache",
     "LayerNorm",
     "MultiheadAttention",
+    "RMSNorm",
     "Transformer",
+    "TransformerBlock",
     "TransformerDecoder",
     "TransformerDecoderLayer",
     "TransformerEncoder",
@@ -46,6 +50,9 @@ __all__ = [
 for _name in __all__:
     if isinstance(_class := globals()[_name], type):
         _class.__module__ = __name__
+for _class in (_block_parts.BlockAttention, _block_parts.BlockFeedForward):
+    _class.__module__, _class.__qualname__ = __name__, f"_{_class.__name__}"
+    globals()[_class.__qualname__] = _class
 _keep_former_names(
     {
         "_cache": "_decoding.cache",

@@ -1,4 +1,4 @@
-"""Layer norm, softmax, and bias with activation and dropout."""
+"""The norms, softmax, and bias with activation and dropout."""
 
 import functools
 
@@ -39,6 +39,18 @@ def check_norm(x, shape, **vectors):
 def test_layer_norm(shape, dtype):
     weight, bias = torch.randn(2, shape[1], device="cuda", dtype=dtype)
     check_norm(torch.randn(shape, device="cuda", dtype=dtype), shape[1:], weight=weight, bias=bias)
+
+
+@pytest.mark.gpu
+@each_dtype
+@each_shape
+def test_rms_norm(shape, dtype):
+    def rms_norm_of(library):
+        return lambda x, weight: library.rms_norm(x, shape[1:], weight, 0.1)
+
+    x = torch.randn(shape, device="cuda", dtype=dtype) + 0.5  # a mean, which must stay
+    weight = torch.randn(shape[1], device="cuda", dtype=dtype)
+    check_function(rms_norm_of(functional), rms_norm_of(F), x=x, weight=weight)
 
 
 def test_layer_norm_over_several_axes_and_without_parameters(device):

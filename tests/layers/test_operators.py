@@ -9,14 +9,14 @@ from torch._subclasses import FakeTensorMode
 
 from support.accuracy import assert_identical, differentiate
 from support.layers import PRECISIONS, each_route, our_layer, run_module
-from support.plans import can_return_keys, random_description
+from support.plans import attention_kinds, random_description
 from tileformer import use_attention
 from tileformer._blocks.call import Layers
 from tileformer._blocks.description import attentions, from_text, to_text
 from tileformer._blocks.operators import Settings
 from tileformer._dispatch.reading import read
 from tileformer._modules.reader import describe
-from tileformer._ops.masks import Masks, Memory
+from tileformer._ops.masks import Masks, Memory, Rotation
 
 pytestmark = pytest.mark.gpu
 ops = torch.ops.tileformer
@@ -44,7 +44,7 @@ def variant():
 
 def arguments_of(layer, kind, mask=None):
     reading, tensors = read(layer, describe)
-    return [*tensors], None, mask, None, None, None, reading.text, kind, *[False] * 3, None, False
+    return [*tensors], None, mask, *[None] * 5, reading.text, kind, *[False] * 3, None, False
 
 
 def whole_layer():
@@ -61,26 +61,28 @@ def layer_forward():
     x, seed = leaf(2, 9, 160).detach(), torch.tensor([5], device="cuda")
     layer = our_layer("cuda", x.dtype, 160, dropout=0.25).requires_grad_(False)
     arguments = arguments_of(layer, "materialised", leaf(1, 1, 9, 9).detach())
-    return x, *arguments[:6], seed, *arguments[6:]
+    return x, *arguments[:8], seed, *arguments[8:]
 
 
 def layer_backward():
     x, *arguments = layer_forward()
     output, saved = ops.layer_forward(x, *arguments)
-    wanted = [*[True] * 13, False, True, *[False] * 3]
+    wanted = [*[True] * 13, False, True, *[False] * 5]
     return [torch.randn_like(output)], x, saved, *arguments, x.dtype, wanted
 
 
 def described_layer(seed):
-    """With a memory where it takes one, and returning its keys where it can."""
+    """With a memory and a rotation where it takes them, and returning its keys."""
     draw = random.Random(seed)
     description, shapes = random_description(draw, 32, 2, 40)
     has_memory = any(attention.cross for attention in attentions(description))
     memory = leaf(*((3, 5) if description.batch_first else (5, 9)), 32) if has_memory else None
     tensors = [leaf(*shape) for shape in shapes.values()]
-    kind = draw.choice(["portable", "materialised"])
-    settings = to_text(description), kind, True, False, False, None, can_return_keys(description)
-    return leaf(3, 9, 32), tensors, *[None] * 4, memory, *settings
+    kind = draw.choice(attention_kinds(description, False))
+    rotates = any(attention.rotates for attention in attentions(description))
+    tables = [leaf(1, 9, 8).detach() if rotates else None for _ in range(2)]
+    settings = to_text(description), kind, True, False, False, None, True
+    return leaf(3, 9, 32), tensors, *[None] * 4, *tables, memory, *settings
 
 
 # The other backward operators are checked as part of their forwards' gradients.
@@ -95,6 +97,7 @@ CASES = {
     "attention_forward-tiled": lambda: attention("portable", 0.25, leaf(1, 3, 9, 11)),
     "attention_forward-materialised": lambda: attention("materialised", 0.25, leaf(1, 3, 9, 11)),
     "layer_norm_forward": lambda: (leaf(3, 5, 24), leaf(24), None, 1e-5),
+    "rms_norm_forward": lambda: (leaf(3, 5, 24), leaf(24), None, 1e-5),
     "linear_forward": lambda: (leaf(3, 5, 24), leaf(7, 24), leaf(7)),
     "batched_product": lambda: (leaf(2, 3, 8, 5), True, leaf(2, 3, 7, 8), True, 0.5),
     "softmax": lambda: (leaf(3, 5, 24), 1),
@@ -123,12 +126,13 @@ def test_the_fake_kernels_fit_a_random_description(seed):
         return [(t.shape, t.dtype) for t in (*results, saved, *gradients)]
 
     x, tensors, *others = described_layer(seed)
-    arguments = tensors, *others[:5], torch.arange(16, device="cuda"), *others[5:]
+    arguments = tensors, *others[:7], torch.arange(16, device="cuda"), *others[7:]
     later_parts = {
-        p for places in Settings(*others[5:]).parts() for p in [*filter(None, places)][1:]
+        p for places, _ in Settings(*others[7:]).parts(tensors) for p in [*filter(None, places)][1:]
     }
     wanted = [
-        t is not None and p not in later_parts for p, t in enumerate((x, *tensors, *others[:5]))
+        t is not None and t.requires_grad and p not in later_parts
+        for p, t in enumerate((x, *tensors, *others[:7]))
     ]
     with torch.no_grad():
         real = layouts()
@@ -138,13 +142,19 @@ def test_the_fake_kernels_fit_a_random_description(seed):
 
 @pytest.mark.parametrize("seed", range(16))
 def test_the_operator_is_the_plain_call_of_a_random_description(seed, deterministic):
-    x, tensors, *_, memory, text, kind, causal, _, _, _, returns_keys = arguments = described_layer(
-        seed
+    x, tensors, *_, cos, sin, memory, text, kind, causal, _, _, _, returns_keys = arguments = (
+        described_layer(seed)
     )
     leaves = {str(i): t for i, t in enumerate((x, *tensors, memory)) if t is not None}
     memory = None if memory is None else Memory(memory)
     layers = Layers(
-        [text], [tensors], from_text(text).batch_first, Masks(causal=causal), kind, memory
+        [text],
+        [tensors],
+        from_text(text).batch_first,
+        Masks(causal=causal),
+        kind,
+        memory,
+        Rotation(cos, sin),
     )
     with torch.random.fork_rng(devices=[torch.cuda.current_device()]):
         expected = differentiate((*layers.results(x, None, returns_keys),), leaves)
@@ -174,7 +184,7 @@ def test_the_operator_is_the_plain_call_at_every_size(width, kind, precision, de
         layer = our_layer("cuda", dtype, width, hidden=hidden, dropout=0.25, **options)
         layer.save_memory = lean
         arguments = arguments_of(layer, kind)
-        tensors, settings = arguments[:6], (*arguments[6:-2], autocast, False)
+        tensors, settings = arguments[:8], (*arguments[8:-2], autocast, False)
         for sizes in ((0, 3), (1, 1), (5, 7), (3, 400)):
             x, seed = leaf(*sizes, width, dtype=dtype), torch.tensor([5], device="cuda")
             with use_attention(kind), torch.random.fork_rng(devices=[torch.cuda.current_device()]):

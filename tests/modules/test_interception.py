@@ -59,12 +59,13 @@ INTERCEPTIONS = {
             "multi_head_attention_forward",
             "linear",
             "layer_norm",
+            "rms_norm",
             "dropout",
             "softmax",
             "gelu",
         )
     },
-    **{f"torch.{n}": lambda n=n: halving(torch, n) for n in ("layer_norm", "bmm")},
+    **{f"torch.{n}": lambda n=n: halving(torch, n) for n in ("layer_norm", "rms_norm", "bmm")},
     **{
         f"{cls.__name__}.forward": lambda cls=cls: halving(cls, "forward")
         for cls in tileformer._conversion.convert.REPLACEMENTS
@@ -76,9 +77,9 @@ INTERCEPTIONS = {
 
 
 def everything(modules, x):
-    transformer, attention = modules
+    transformer, attention, norm = modules
     x = transformer(x, x.flip(1))
-    return x + attention(x, x, x)[0]
+    return x + attention(x, x, x)[0] + norm(x)
 
 
 def stock_model(device):
@@ -86,7 +87,7 @@ def stock_model(device):
     model.encoder.layers[0].activation = nn.GELU()  # which looks `F.gelu` up on each call
     model.encoder.norm = model.decoder.norm = None  # they would undo the halving
     attention = nn.MultiheadAttention(64, 4, batch_first=True, device=device)
-    return Call(nn.ModuleList([model, attention]), everything)
+    return Call(nn.ModuleList([model, attention, nn.RMSNorm(64, device=device)]), everything)
 
 
 @pytest.mark.parametrize("interception", INTERCEPTIONS.values(), ids=INTERCEPTIONS)
@@ -147,7 +148,7 @@ def test_the_default_device_and_our_own_functions_intercept_nothing():
 def test_this_pytorchs_own_functions_are_recognised():
     forwards = [value for name, value in vars(interception).items() if name.endswith("_FORWARD")]
     watched = sum(forwards, interception.INSIDE_A_LAYER)
-    assert len(forwards) == 6 and [path for path, *_, own in watched if own is None] == []
+    assert len(forwards) == 7 and [path for path, *_, own in watched if own is None] == []
 
 
 def test_a_patch_from_before_the_import_counts_while_it_lasts():
@@ -251,7 +252,7 @@ def test_a_converted_bert_reads_is_causal_as_it_did(device, former, lengths):
 
 
 @pytest.mark.parametrize(
-    "name", ["layer_norm", "linear", "scaled_dot_product_attention", "softmax"]
+    "name", ["layer_norm", "linear", "rms_norm", "scaled_dot_product_attention", "softmax"]
 )
 def test_our_functions_may_replace_pytorchs(device, lenient, name):
     stock, x = stock_model(device).double(), torch.randn(2, 9, 64, device=device).double()

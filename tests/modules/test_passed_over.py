@@ -27,9 +27,9 @@ def tiny(family, **sizes):
     return transformers.AutoModel.from_config(config)
 
 
-def llama():
+def olmo():
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
-    return tiny("llama", num_hidden_layers=2, **sizes)
+    return tiny("olmo", num_hidden_layers=2, **sizes)
 
 
 class Block(nn.Module):
@@ -51,14 +51,14 @@ class Decoding(nn.TransformerDecoderLayer):
 
 
 def test_a_model_with_nothing_to_convert():
-    unknown = "LlamaDecoderLayer (2), because tileformer does not know its class"
-    assert warnings_of(model := llama(), skip_padding=True) == [
-        "found nothing to convert in LlamaModel",
+    unknown = "OlmoDecoderLayer (2), because tileformer does not know its class"
+    assert warnings_of(model := olmo(), skip_padding=True) == [
+        "found nothing to convert in OlmoModel",
         f"leaves {unknown}",
         f"cannot honour skip_padding in {unknown}",
     ]
     assert [*tileformer.explain(model, torch.ones(1, 3, dtype=torch.long))] == [
-        (f"layers.{i}", "LlamaDecoderLayer", "stock", "", "tileformer does not know its class")
+        (f"layers.{i}", "OlmoDecoderLayer", "stock", "", "tileformer does not know its class")
         for i in range(2)
     ]
     assert warnings_of(nn.Linear(2, 2), save_memory=True) == [
@@ -75,7 +75,7 @@ def test_a_model_with_nothing_to_convert():
         (lambda: Decoding(64, 4), "Decoding (1), because it is a subclass of TransformerDecoderL"),
         (lambda: build("Bert", "cpu", is_decoder=True), "BertLayer (2), because it is a decoder"),
         (lambda: tiny("openai-gpt", n_embd=32, n_layer=2, n_head=2), "Block (2)"),
-        (lambda: tiny("t5", d_model=32, d_kv=8, d_ff=48, num_layers=1), "T5Block (2)"),
+        (lambda: tiny("umt5", d_model=32, d_kv=8, d_ff=48, num_layers=1), "UMT5Block (2)"),
     ],
 )
 def test_layers_that_are_passed_over_are_named(make, left):

@@ -18,6 +18,7 @@ CONSTRUCTIONS = {
     "bias-free": lambda lib: lib.TransformerEncoderLayer(16, 2, bias=False, dtype=torch.float64),
     "MultiheadAttention": lambda lib: lib.MultiheadAttention(16, 2, kdim=8, add_bias_kv=True),
     "LayerNorm": lambda lib: lib.LayerNorm((3, 4)),
+    "RMSNorm": lambda lib: lib.RMSNorm((3, 4)),
     "TransformerEncoder": lambda lib: lib.TransformerEncoder(
         lib.TransformerEncoderLayer(16, 2, 24, batch_first=True), 2, lib.LayerNorm(16)
     ),

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from .._modules.block import TransformerBlock
 from .._modules.classes import REPLACEMENTS
 from .._modules.replacement import (
     HIDDEN,
@@ -91,7 +92,7 @@ def revert(model: _Model) -> _Model:
 
 def known_classes(model: nn.Module) -> dict[type[nn.Module], type[nn.Module]]:
     """What `convert` turns in this model, each with the class that it becomes."""
-    classes = dict(REPLACEMENTS)
+    classes = {**REPLACEMENTS, TransformerBlock: TransformerBlock}  # which is ours from the start
     for conversion in _conversions(model):
         classes |= conversion.replacements()
     return classes

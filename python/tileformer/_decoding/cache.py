@@ -65,21 +65,21 @@ class KVCache:
 
     @classmethod
     def for_model(cls, model: nn.Module, batch: int, capacity: int, **options: Any) -> "KVCache":
-        """For the `TransformerEncoderLayer`s in `model`, on their device and in their dtype."""
+        """For `model`'s encoder layers and `TransformerBlock`s, on their device, in their dtype."""
         modules = (module for _, module in model.named_modules(remove_duplicate=False))
-        attentions = [m.self_attn for m in modules if isinstance(m, nn.TransformerEncoderLayer)]
-        shapes = {(attention.num_heads, attention.head_dim) for attention in attentions}
+        layers = [(m, heads) for m in modules if (heads := _cached_heads(m)) is not None]
+        shapes = {heads for _, heads in layers}
         if len(shapes) != 1:
             raise ValueError(
-                "model must hold TransformerEncoderLayers with one number and size of heads, "
-                f"but has {sorted(shapes) or 'none'}"
+                "model must hold TransformerBlocks or TransformerEncoderLayers with one number and "
+                f"size of heads, but has {sorted(shapes) or 'none'}"
             )
-        weight = attentions[0].out_proj.weight
+        weight = _output_weight(layers[0][0])
         dtype = autocast_dtype(weight.device.type) or weight.dtype
         if dtype in HALF_DTYPES:
             options.setdefault("dtype", dtype)
         options.setdefault("device", weight.device)
-        return cls(len(attentions), batch, capacity, *shapes.pop(), **options)
+        return cls(len(layers), batch, capacity, *shapes.pop(), **options)
 
     def __len__(self) -> int:
         return len(self._layers)
@@ -247,6 +247,18 @@ class _AttendWithoutGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> None:
         raise RuntimeError("attention through a KVCache has no gradient; train without cache=")
+
+
+def _cached_heads(module: Any) -> tuple[int, int] | None:
+    """The number and size of its key heads, if it is a layer that takes `cache=`."""
+    if isinstance(module, nn.TransformerEncoderLayer):
+        return module.self_attn.num_heads, module.self_attn.head_dim
+    return module._cached_heads() if hasattr(type(module), "_cached_heads") else None
+
+
+def _output_weight(layer: Any) -> Tensor:
+    attention = layer.self_attn
+    return (attention.out_proj if hasattr(attention, "out_proj") else attention.o_proj).weight
 
 
 def _check_tokens(layer: LayerCache, k: Tensor, v: Tensor, padding: Tensor | None) -> None:

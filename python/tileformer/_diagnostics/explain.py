@@ -77,7 +77,7 @@ def _rows(model: nn.Module, choices: dict[int, Choice]) -> Iterator[Row]:
         if module in passed_over:
             reason = passed_over[module]
         elif not isinstance(module, ours):
-            if not isinstance(module, (nn.MultiheadAttention, nn.LayerNorm)):
+            if not isinstance(module, (nn.MultiheadAttention, nn.LayerNorm, nn.RMSNorm)):
                 return None
             reason = why_not_converted(module, classes)
         elif "forward" in vars(module) and not _is_a_stack(module):

@@ -5,6 +5,7 @@ Each formula takes an operator's arguments, with shapes in place of tensors.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,8 @@ from .._ops.operators.attention import INPUT_COUNT
 
 _Shape = Sequence[int]
 _STREAM, _MEMORY = "the stream", "the memory"
-_EXTRAS = *["the masks"] * 2, *["the memory's masks"] * 2, _MEMORY
+_EXTRAS = *["the masks"] * 2, *["the memory's masks"] * 2, *["the rotation"] * 2, _MEMORY
+_ALL = Fraction(1)
 
 
 def _products(attention: str, *, backward: bool) -> tuple[int, int]:
@@ -91,30 +93,39 @@ def _layer_steps(tokens: _Shape, call: Arguments, *, backward: bool) -> Iterator
     description, memory = from_text(call.settings.text), call.extras[-1]
     shapes = dict(zip(tensor_names(description), call.tensors, strict=True))
 
-    def project(projection: Projection, thirds: int = 3, reads: str = _STREAM) -> Iterator[_Step]:
-        """Of cross-attention's three thirds, two read the memory."""
+    def project(
+        projection: Projection, share: Fraction = _ALL, reads: str = _STREAM
+    ) -> Iterator[_Step]:
+        """In cross-attention, the queries' share reads the stream, and the rest the memory."""
         rows = 2 * math.prod((memory if reads == _MEMORY else tokens)[:2])
-        size = sum(math.prod(shapes[name]) for name in projection.weights) * thirds // 3
+        size = int(sum(math.prod(shapes[name]) for name in projection.weights) * share)
         yield _Step(rows * size, projection.weights, projection.biases, reads)
         for part, down, up, *_ in projection.adapters:
-            if thirds == 3 or (part > 0) == (reads == _MEMORY):
+            if share == _ALL or (part > 0) == (reads == _MEMORY):
                 yield _Step(rows * math.prod(shapes[down]), (down,), (), reads)
                 yield _Step(rows * math.prod(shapes[up]), (up,))
 
-    for norm, branch, _, scale, _ in description.blocks:
-        if description.norm_first:
-            yield _Step(0, (), norm[:2])
-        cross = isinstance(branch, Attention) and branch.cross
-        yield from project(branch.first, 1 if cross else 3)
+    def attend(attention: Attention) -> Iterator[_Step]:
+        """Each query head counts every key, as PyTorch's attention does under a window's mask."""
+        cross, widths = attention.cross, attention.widths(tokens[2])
+        queries = Fraction(widths[0], sum(widths))
+        yield from project(attention.first, queries if cross else _ALL)
         if cross:
-            yield from project(branch.first, 2, _MEMORY)
-        if isinstance(branch, Attention):
-            keys = (memory if cross else tokens)[int(description.batch_first)]
-            products = sum(_products(call.settings.attention, backward=backward))
-            norms = [name for head_norm in branch.head_norms for name in head_norm[:2]]
-            yield _Step(products * 2 * math.prod(tokens) * keys, (), (_EXTRAS[2 * cross], *norms))
+            yield from project(attention.first, 1 - queries, _MEMORY)
+        keys = (memory if cross else tokens)[int(description.batch_first)]
+        products = sum(_products(call.settings.attention, backward=backward))
+        flops = products * 2 * math.prod(tokens[:2]) * widths[0] * keys
+        norms = [name for head_norm in attention.head_norms for name in head_norm[:2]]
+        yield _Step(flops, (), (_EXTRAS[2 * cross], *norms))
+
+    for block in description.blocks:
+        branch = block.branch
+        if description.norm_first:
+            yield _Step(0, (), block.norm[:2])
+        yield from attend(branch) if isinstance(branch, Attention) else project(branch.first)
         yield from project(branch.last)
-        yield _Step(0, (), (scale, *(() if description.norm_first else norm[:2])))
+        after = block.output_norm if description.norm_first else block.norm
+        yield _Step(0, (), (block.scale, *(() if after is None else after[:2])))
 
 
 _FORMULAS: dict[str, Callable[..., int]] = {

@@ -23,6 +23,7 @@ _OWNERS: dict[str, Any] = {
     "F": F,
     "nn.LayerNorm": nn.LayerNorm,
     "nn.MultiheadAttention": nn.MultiheadAttention,
+    "nn.RMSNorm": nn.RMSNorm,
     "nn.TransformerDecoder": nn.TransformerDecoder,
     "nn.TransformerDecoderLayer": nn.TransformerDecoderLayer,
     "nn.TransformerEncoder": nn.TransformerEncoder,
@@ -68,6 +69,7 @@ def _watch(*paths: str) -> Watched:
 
 
 NORM_FORWARD = _watch("nn.LayerNorm.forward")
+RMS_NORM_FORWARD = _watch("nn.RMSNorm.forward")
 ATTENTION_FORWARD = _watch("nn.MultiheadAttention.forward")
 ENCODER_LAYER_FORWARD = _watch("nn.TransformerEncoderLayer.forward")
 ENCODER_FORWARD = _watch("nn.TransformerEncoder.forward")
@@ -75,6 +77,7 @@ DECODER_LAYER_FORWARD = _watch("nn.TransformerDecoderLayer.forward")
 DECODER_FORWARD = _watch("nn.TransformerDecoder.forward")
 SDPA = _watch("F.scaled_dot_product_attention")
 NORM = _watch("F.layer_norm", "torch.layer_norm")
+RMS_NORM = _watch("F.rms_norm", "torch.rms_norm")
 ATTENTION = SDPA + _watch(
     "F.multi_head_attention_forward",
     "F.linear",
@@ -85,7 +88,8 @@ ATTENTION = SDPA + _watch(
     "torch.matmul",
 )
 _ACTIVATIONS = _watch("F.gelu", "F.relu", "F.silu", "torch.relu")
-INSIDE_A_LAYER = ATTENTION + NORM + _ACTIVATIONS + NORM_FORWARD + ATTENTION_FORWARD
+_CHILDREN = NORM_FORWARD + RMS_NORM_FORWARD + ATTENTION_FORWARD
+INSIDE_A_LAYER = ATTENTION + NORM + RMS_NORM + _ACTIVATIONS + _CHILDREN
 
 
 def replaced(functions: Watched) -> str | None:

@@ -44,7 +44,8 @@ _readings: dict[object, tuple[Reading | str, Callable[[Any], Sequence[Tensor]]]]
 
 def read(layer: nn.Module, reader: Reader) -> tuple[Reading | str, Sequence[Tensor]]:
     """With the description's tensors. Layers that are alike get the very same `Reading`."""
-    if torch.compiler.is_compiling() or not extension.RECORD:  # a graph guards what is read
+    # A compiled graph guards what is read. A trace records it, and must be the same each time.
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not extension.RECORD:
         return _read_afresh(layer, reader)
     fingerprint, found = _C.fingerprint(layer)
     if known := _readings.get((fingerprint, reader)):

@@ -71,15 +71,19 @@ def _self_attention(
     return linear(context, attention.out_proj.weight, attention.out_proj.bias)
 
 
-def _check_call(src: Tensor, is_causal: bool | None, cache: KVCache, layers: int) -> None:
+def check_cache(cache: KVCache, layers: int) -> None:
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache is a {type(cache).__name__}, but must be a tileformer.KVCache")
-    if not is_causal:
-        raise ValueError("cache= serves causal attention only, so it needs is_causal=True")
     if len(cache) != layers:
         raise ValueError(
             f"the cache has {len(cache)} layers, but must have {layers}; cache[i] is one layer's"
         )
+
+
+def _check_call(src: Tensor, is_causal: bool | None, cache: KVCache, layers: int) -> None:
+    check_cache(cache, layers)
+    if not is_causal:
+        raise ValueError("cache= serves causal attention only, so it needs is_causal=True")
     if src.is_nested:
         raise ValueError("cache= takes src_key_padding_mask, not a NestedTensor")
 

@@ -1,17 +1,38 @@
-"""`nn.LayerNorm` on the kernels."""
+"""`nn.LayerNorm` and `nn.RMSNorm` on the kernels."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from .._dispatch.interception import NORM, NORM_FORWARD, replaced
+from .._dispatch.interception import (
+    NORM,
+    NORM_FORWARD,
+    RMS_NORM,
+    RMS_NORM_FORWARD,
+    Watched,
+    replaced,
+)
 from .._dispatch.nested import NestedTokens
 from .._dispatch.paths import choose, is_left_to_stock
-from .._ops.norm import layer_norm
+from .._ops.norm import layer_norm, rms_norm
 from .._runtime.internals import member
 from .._runtime.tracing import record_call, scripted_as
 
-_WATCHED = NORM_FORWARD + NORM
+
+class _Kind(NamedTuple):
+    stock: type[nn.Module]
+    stock_forward: Watched
+    watched: Watched  # that, and what it calls
+    function: str  # in `torch.nn.functional`
+    on_kernels: Callable[..., Tensor]
+    has_bias: bool
+
+
+_LAYER = _Kind(nn.LayerNorm, NORM_FORWARD, NORM_FORWARD + NORM, "layer_norm", layer_norm, True)
+_RMS = _Kind(nn.RMSNorm, RMS_NORM_FORWARD, RMS_NORM_FORWARD + RMS_NORM, "rms_norm", rms_norm, False)
 
 
 class LayerNorm(nn.LayerNorm):
@@ -22,18 +43,34 @@ class LayerNorm(nn.LayerNorm):
 
     @scripted_as(_scripted)
     def forward(self, input: Tensor) -> Tensor:
-        if isinstance(input, Proxy):
-            return record_call(self, LayerNorm, input)
-        intercepted = replaced(_WATCHED)
-        may_leave = intercepted or not isinstance(self, LayerNorm)
-        if may_leave and is_left_to_stock(self, LayerNorm, NORM_FORWARD, input):
-            return nn.LayerNorm.forward(self, input)
-        shape, nested = self.normalized_shape, None
-        if input.is_nested and input.dim() == 3 and input.is_contiguous() and len(shape) == 1:
-            nested = NestedTokens(self, input)
-            input = nested.tokens
-        weight, bias = member(self, "weight"), member(self, "bias")
-        choice = choose(input, (weight, bias), module=self, stock_because=intercepted)
-        normalise = F.layer_norm if choice.path == "stock" else layer_norm
-        output = normalise(input, shape, weight, bias, self.eps)
-        return output if nested is None else nested.nest(output)
+        return _run(self, LayerNorm, _LAYER, input)
+
+
+class RMSNorm(nn.RMSNorm):
+    """`torch.nn.RMSNorm`, with the same arguments and `state_dict`."""
+
+    def _scripted(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+    @scripted_as(_scripted)
+    def forward(self, x: Tensor) -> Tensor:
+        return _run(self, RMSNorm, _RMS, x)
+
+
+def _run(norm: Any, cls: type[nn.Module], kind: _Kind, input: Tensor) -> Tensor:
+    if isinstance(input, Proxy):
+        return record_call(norm, cls, input)
+    intercepted = replaced(kind.watched)
+    may_leave = intercepted or not isinstance(norm, cls)
+    if may_leave and is_left_to_stock(norm, cls, kind.stock_forward, input):
+        return kind.stock.forward(norm, input)
+    shape, nested = norm.normalized_shape, None
+    if input.is_nested and input.dim() == 3 and input.is_contiguous() and len(shape) == 1:
+        nested = NestedTokens(norm, input)
+        input = nested.tokens
+    weight = member(norm, "weight")
+    vectors = (weight, member(norm, "bias")) if kind.has_bias else (weight,)
+    choice = choose(input, vectors, module=norm, stock_because=intercepted)
+    normalise = getattr(F, kind.function) if choice.path == "stock" else kind.on_kernels
+    output = normalise(input, shape, *vectors, norm.eps)
+    return output if nested is None else nested.nest(output)

@@ -11,19 +11,22 @@ from .._dispatch.children import watched_everywhere
 from .._dispatch.patches import unpatched
 from .._dispatch.reading import read
 from .attention import MultiheadAttention
+from .block import TransformerBlock
+from .block_reader import describe_block
 from .decoder_layer import TransformerDecoderLayer
 from .layer import TransformerEncoderLayer
-from .norm import LayerNorm
+from .norm import LayerNorm, RMSNorm
 from .reader import describe
 
 Replacements = Mapping[type[nn.Module], type[nn.Module]]
 IN_A_LAYER: Replacements = {
     nn.LayerNorm: LayerNorm,
+    nn.RMSNorm: RMSNorm,
     nn.MultiheadAttention: MultiheadAttention,
     nn.TransformerEncoderLayer: TransformerEncoderLayer,
     nn.TransformerDecoderLayer: TransformerDecoderLayer,
 }
-_LAYERS = TransformerEncoderLayer, TransformerDecoderLayer
+_LAYERS = TransformerEncoderLayer, TransformerDecoderLayer, TransformerBlock
 HIDDEN = "the instance has a forward of its own"
 
 
@@ -66,7 +69,8 @@ def turn_on(model: nn.Module, option: str) -> dict[nn.Module, str | None]:
     for layer in model.modules():
         if isinstance(layer, _LAYERS):
             setattr(layer, option, True)
-            reading = watched_everywhere() or read(layer, describe)[0]
+            reader = describe_block if isinstance(layer, TransformerBlock) else describe
+            reading = watched_everywhere() or read(layer, reader)[0]
             obstacles[layer] = reading if isinstance(reading, str) else None
     return obstacles
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._modules.block import TransformerBlock
 from .differences import of_output
 
 
@@ -20,7 +21,7 @@ def watch(model: nn.Module) -> list[Tensor]:
             found.append(hidden)
 
     def read_mask(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        mask = kwargs.get("key_padding_mask")
+        mask = kwargs.get("key_padding_mask", kwargs.get("padding_mask"))
         if mask is not None:
             record(mask.isneginf() if mask.is_floating_point() else mask)
 
@@ -30,7 +31,9 @@ def watch(model: nn.Module) -> list[Tensor]:
     for layer in model.modules():
         if not vars(layer).get("skip_padding"):
             continue
-        if isinstance(layer, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+        if isinstance(
+            layer, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer | TransformerBlock
+        ):
             layer.self_attn.register_forward_pre_hook(read_mask, with_kwargs=True)
         elif hasattr(type(layer), "family"):  # Hugging Face's masks have many forms
             layer.register_forward_hook(read_output, prepend=True)

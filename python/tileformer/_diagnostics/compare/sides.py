@@ -10,6 +10,8 @@ from torch import nn
 
 from ..._conversion.convert import REPLACEMENTS, convert_quietly, revert
 from ..._dispatch.controls import changed
+from ..._modules.block import TransformerBlock
+from ..._modules.block_parts import BlockAttention
 from ..._runtime import internals
 from .snapshot import attributes_restored, tensors_aliased
 
@@ -27,6 +29,9 @@ def ours(model: nn.Module) -> Iterator[None]:
 def stock(model: nn.Module) -> Iterator[None]:
     with attributes_restored(model), tensors_aliased(model), contextlib.ExitStack() as stack:
         revert(model)
+        for block in model.modules():
+            if isinstance(block, TransformerBlock):  # which has no stock class to become
+                block.skip_padding = False
         for theirs, own in REPLACEMENTS.items():  # for subclasses, which `revert` leaves
             stack.enter_context(changed("forward", theirs.forward, own))
         stack.enter_context(no_kernels())
@@ -81,6 +86,9 @@ def turn_off_dropout(model: nn.Module, *, by_eval: bool) -> bool:
         if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
             found |= module.dropout > 0
             module.dropout = 0.0
+        elif isinstance(module, BlockAttention):
+            found |= module.attention_dropout > 0
+            module.attention_dropout = 0.0
         elif isinstance(module, internals.AnyDropout):
             found |= module.p > 0
             module.training = False
