@@ -5,6 +5,7 @@ come from the Hub too, unless TILEFORMER_TEST_MODELS is a folder that has them u
 """
 
 import copy
+import functools
 import os
 
 import pytest
@@ -15,9 +16,11 @@ import tileformer
 from support.accuracy import assert_accurate, same_operators_off_the_gpu, stock_training_path
 from support.huggingface import transformers
 from support.layers import PRECISIONS
-from support.whole_models import check
+from support.whole_models import check, fused
+from tileformer._conversion.probe import StaysFloat64
 
 MODEL = os.environ.get("TILEFORMER_TEST_MODEL", "sentence-transformers/all-MiniLM-L6-v2")
+LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OTHERS = [
     "distilbert/distilgpt2",
     "openai/whisper-tiny",
@@ -125,3 +128,32 @@ def test_other_families(name):
         ours = tileformer.convert(copy.deepcopy(stock), skip_padding=lean, save_memory=lean)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # for the convolutions
             check(stock, ours, inputs)
+
+
+def predict(model, batch, autocast=None):
+    """The real tokens' logits, and the layers' gradients under a language model's loss, as one."""
+    real = batch["attention_mask"].bool()
+    with torch.autocast(model.device.type, autocast, enabled=autocast is not None):
+        output = model(**batch, labels=batch["input_ids"].where(real, -100))
+    gradients = torch.autograd.grad(output.loss, [*model.model.layers.parameters()])
+    joined = torch.cat([gradient.flatten() for gradient in gradients])
+    return {"logits": output.logits.detach()[real], "gradients": joined}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16], ids=str)
+def test_a_language_model(autocast):
+    name = os.path.join(os.environ.get("TILEFORMER_TEST_MODELS", ""), LANGUAGE_MODEL)
+    try:
+        stock = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).cuda()
+        batch = {key: x.cuda() for key, x in inputs_of(name, stock.config).items()}
+    except OSError as error:
+        pytest.skip(f"{name} cannot be loaded: {error}")
+    with stock_training_path():
+        peer, wide = predict(stock, batch, autocast), copy.deepcopy(stock).double()
+        with StaysFloat64():
+            exact = predict(wide, batch)
+    for lean in (False, True):
+        ours = tileformer.convert(copy.deepcopy(stock), skip_padding=lean, save_memory=lean)
+        results = fused(ours, functools.partial(predict, ours, batch, autocast))
+        assert_accurate(results, peer, exact, autocast or torch.float32)

@@ -102,6 +102,7 @@ def test_lightning(device, tmp_path):
     [
         ("Bert", "ForSequenceClassification"),
         ("GPT2", "LMHeadModel"),
+        ("Qwen3", "ForCausalLM"),
         ("Bart", "ForConditionalGeneration"),
     ],
 )

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import functools
 import itertools
+import sys
 from unittest import mock
 
 import pytest
@@ -11,13 +13,15 @@ from torch import nn
 
 import tileformer
 from support.accuracy import differentiate, stock_training_path
-from support.huggingface import FAMILIES, MORE_FAMILIES, build, fused_layers, transformers
+from support.huggingface import FAMILIES, LLAMAS, MORE_FAMILIES, build, fused_layers, transformers
 from support.layers import our_layer, stock_layer
 from tileformer._blocks.description import tensor_names
 from tileformer._blocks.reference import Reference
+from tileformer._conversion.probe import StaysFloat64
+from tileformer._dispatch.children import IDENTITIES
 from tileformer._dispatch.reading import read
 from tileformer._modules.reader import describe
-from tileformer._ops.masks import Masks, Memory
+from tileformer._ops.masks import Masks, Memory, Rotation
 
 hf_reader = pytest.importorskip("tileformer._conversion.huggingface.reader")
 VARIANTS = {
@@ -26,24 +30,32 @@ VARIANTS = {
     "GPT2, unscaled": ("GPT2", {"scale_attn_weights": False}),
     "Wav2Vec2, norms first": ("Wav2Vec2", {"do_stable_layer_norm": True}),
 }
+LLAMA_VARIANTS = {
+    **{family: (family, {}) for family in LLAMAS},
+    "Llama, biases": ("Llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+    "Llama, all key heads": ("Llama", {"num_key_value_heads": 4, "attn_implementation": "eager"}),
+    "Gemma2, no cap": ("Gemma2", {"attn_logit_softcapping": None}),
+}
 _RATES = ("dropout", "attention_dropout", "activation_dropout", "dropout_prob")
 
 
-def assert_described(layer, reader, call, masks, memory=None, **others):
+def assert_described(layer, reader, call, masks, memory=None, rotation=None, then=None, **others):
     x = torch.randn(5, 5, 64, dtype=torch.float64, requires_grad=True)
     description = read(layer, reader)[0].description
     tensors = dict(layer.named_parameters())
-    reference = Reference(description, tensors, masks, memory=memory)
-    with stock_training_path():
-        output = call(x)
+    reference = Reference(description, tensors, masks, memory=memory, rotation=rotation)
+    ours = reference(x)
+    with stock_training_path(), StaysFloat64():
+        output, ours = call(x), ours if then is None else then(ours)
     reached = torch.autograd.grad(
         output.sum(), [*tensors.values()], retain_graph=True, allow_unused=True
     )
     used = {name for name, grad in zip(tensors, reached, strict=True) if grad is not None}
-    assert used == set(tensor_names(description))
+    called = {name for name in used if then and name.startswith(layer.family.experts)}
+    assert used - called == set(tensor_names(description))
     leaves = {"input": x, **others, **{name: tensors[name] for name in used}}
     torch.testing.assert_close(
-        differentiate(reference(x), leaves), differentiate(output, leaves), atol=1e-11, rtol=1e-11
+        differentiate(ours, leaves), differentiate(output, leaves), atol=1e-11, rtol=1e-11
     )
 
 
@@ -110,6 +122,30 @@ def test_transformers(family, options):
             assert_described(stock, hf_reader.describe, call, Masks(mask, bias), memory, **leaves)
 
 
+def assert_rotating_layer_described(stock, size):
+    """The tables' halves differ, and the mask reaches past any window."""
+    mask, rotation = draw(5, 1, 5, 5), Rotation(*draw(2, 5, 5, size).detach())
+    call = functools.partial(stock, attention_mask=mask, position_embeddings=tuple(rotation))
+    then = stock.family.experts and functools.partial(stock.family.experts.run, stock)
+    assert_described(stock, hf_reader.describe, call, Masks(mask), None, rotation, then, mask=mask)
+
+
+@pytest.mark.parametrize(("family", "options"), LLAMA_VARIANTS.values(), ids=LLAMA_VARIANTS)
+def test_llama_and_its_kind(family, options):
+    stock = stock_twin(layers_of(family, **options)[-1])
+    for _ in each_dropout_in_turn(stock):
+        assert_rotating_layer_described(stock, 8 if family == "Phi3" else stock.self_attn.head_dim)
+
+
+def test_a_block_lacks_its_norm_only_if_its_table_allows():
+    stock = stock_twin(first_layer("Llama"))
+    stock.input_layernorm = nn.Identity()
+    assert hf_reader.describe(stock) == "input_layernorm is a Identity"
+    stock.family = copy.copy(stock.family)
+    stock.family.block_norms = stock.family.norms | IDENTITIES
+    assert_rotating_layer_described(stock, 16)
+
+
 @pytest.mark.parametrize("family", ["Bart", "Whisper"])
 def test_a_decoder_without_a_memory_or_a_mask(family):
     stock = stock_twin(layers_of(family)[-1])
@@ -160,10 +196,11 @@ def test_a_models_layers_share_one_reading():
     assert read(first, hf_reader.describe)[0] is read(second, hf_reader.describe)[0]
 
 
-@pytest.mark.parametrize(("family", "options"), VARIANTS.values(), ids=VARIANTS)
-def test_the_probe_agrees_and_draws_nothing(family, options):
+@pytest.mark.parametrize("variant", VARIANTS | LLAMA_VARIANTS)
+def test_the_probe_agrees_and_draws_nothing(variant):
     from tileformer._conversion.huggingface.probe import disagreement
 
+    family, options = (VARIANTS | LLAMA_VARIANTS)[variant]
     layers, state = layers_of(family, **options), torch.get_rng_state()
     disagreement.cache_clear()
     with torch.autocast("cpu"), torch.inference_mode(), tileformer.strict():
@@ -211,7 +248,30 @@ def _with(name, value):
     return change
 
 
+def _in_a_window(true):
+    def forward(self, *args, attention_mask, **kwargs):
+        far = torch.full((5, 5), -torch.inf).tril(-self.config.sliding_window)
+        mask = attention_mask if attention_mask is None else attention_mask + far
+        return true(self, *args, attention_mask=mask, **kwargs)
+
+    return forward
+
+
+def _with_heads_in_turn(true):
+    def forward(self, *args, **kwargs):
+        file = sys.modules[type(self).__module__]
+        with mock.patch.object(file, "repeat_kv", lambda x, count: x.repeat(1, count, 1, 1)):
+            return true(self, *args, **kwargs)
+
+    return forward
+
+
 RELEASES = {
+    "a window of its own": ("Mistral", "self_attn", _in_a_window),
+    "no cap": ("Gemma2", "self_attn", _with("attn_logit_softcapping", None)),
+    "other groups": ("Gemma2", "self_attn", _with_heads_in_turn),
+    "turned back": ("Phi3", "self_attn", _edited(position_embeddings=lambda t: (t[0], -t[1]))),
+    "a negated gate": ("Llama", "mlp", lambda true: lambda self, x: true(self, -x)),
     "another memory": (
         "Bart",
         "encoder_attn",

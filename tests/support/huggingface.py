@@ -1,6 +1,7 @@
 """Small Hugging Face models with random weights, and their inputs."""
 
 import contextlib
+import copy
 import dataclasses
 
 import pytest
@@ -19,7 +20,11 @@ MORE_FAMILIES = [
     *("XLMRoberta", "Camembert", "Electra", "MPNet", "CLIPText", "SiglipText"),
     *(*VISION[1:], "GPT2", *SEQ2SEQ, "Wav2Vec2"),
 ]
-VOCABULARY = 50
+LLAMAS = [
+    *("Llama", "Mistral", "Qwen2", "Qwen3", "Phi3"),
+    *("Gemma2", "Gemma3Text", "Qwen3Moe", "Mixtral"),
+]
+VOCABULARY, WINDOW = 50, 6
 _LENGTH, _TARGET_LENGTH = 17, 13
 # Each value, and the names that configs give it.
 _NAMES = {
@@ -43,7 +48,22 @@ _RATES = (
     *("resid_pdrop", "embd_pdrop", "attn_pdrop"),
 )
 _TOKENS = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 3, "decoder_start_token_id": 0}
+_LLAMA = {**_TOKENS, "num_key_value_heads": 2, "rms_norm_eps": 0.01}
+_SLIDES = {**_LLAMA, "sliding_window": WINDOW, "use_sliding_window": True, "max_window_layers": 1}
+_GEMMA = {
+    **{**_SLIDES, "head_dim": 32, "query_pre_attn_scalar": 20, "attn_logit_softcapping": 1.0},
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+# Every token goes to every expert, or a rounding could change which.
+_EXPERTS = dict.fromkeys(("num_experts", "num_local_experts", "num_experts_per_tok"), 2)
 _SPECIAL = {
+    "Llama": _LLAMA,
+    **dict.fromkeys(("Mistral", "Qwen2"), _SLIDES),
+    "Qwen3": {**_LLAMA, "head_dim": 32},
+    "Phi3": {**_LLAMA, "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}},
+    **dict.fromkeys(("Gemma2", "Gemma3Text"), _GEMMA),
+    "Qwen3Moe": {**_LLAMA, **_EXPERTS, "moe_intermediate_size": 32, "mlp_only_layers": [0]},
+    "Mixtral": {**_SLIDES, **_EXPERTS},
     **dict.fromkeys(("CLIPText", "SiglipText", "Marian", "GPT2"), _TOKENS),
     "Whisper": {**_TOKENS, "begin_suppress_tokens": None},
     "Dinov2": {"layerscale_value": 0.5, "mlp_ratio": 2},
@@ -54,8 +74,12 @@ def build(family, device, task="Model", dropout=0.0, **options):
     config_class = getattr(transformers, f"{family}Config")
     fields = {field.name for field in dataclasses.fields(config_class)}
     sizes = _SIZES | dict.fromkeys(_RATES, dropout) | _SPECIAL.get(family, {})
-    config = config_class(**{name: sizes[name] for name in fields & sizes.keys()} | options)
-    return randomised(getattr(transformers, family + task)(config)).to(device).train()
+    if family in LLAMAS:  # some releases give Gemma 2 an "sdpa" that ignores its cap
+        attention = "eager" if family == "Gemma2" else "sdpa"
+        options = {"attn_implementation": attention, "experts_implementation": "eager", **options}
+    own = {name: copy.deepcopy(sizes[name]) for name in fields & sizes.keys()}
+    name = (family + task).replace("Gemma3TextForCausalLM", "Gemma3ForCausalLM")
+    return randomised(getattr(transformers, name)(config_class(**own | options))).to(device).train()
 
 
 def inputs_for(family, device, lengths=(17, 5, 11)):
@@ -92,9 +116,9 @@ def with_key_biases_joined(tensors):
     return tensors
 
 
-def fusing(device):
+def fusing(device, packs=False):
     """Off the GPU, the reference stands in for the kernels, so the rest of a fused call runs."""
-    return contextlib.nullcontext() if device == "cuda" else reference_for_kernels()
+    return contextlib.nullcontext() if device == "cuda" else reference_for_kernels(packs)
 
 
 class RealTokens(nn.Module):

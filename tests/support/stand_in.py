@@ -7,11 +7,14 @@ from unittest import mock
 import torch
 
 import tileformer
+from tileformer import _C
 from tileformer._blocks.call import Layers
 from tileformer._blocks.description import from_text, tensor_names
 from tileformer._blocks.reference import Reference
 from tileformer._dispatch import paths
 from tileformer._dispatch.controls import settings
+from tileformer._ops.masks import hidden_positions
+from tileformer._ops.reference import kernels
 
 _CHOOSERS = "_dispatch.fused", "_conversion.timm.block", "_conversion.huggingface.layer"
 
@@ -34,17 +37,41 @@ def _results(layers, x, sequences, returns_keys):
     return [x, *reference.keys] if returns_keys else [x]
 
 
+class _PackingPlan:
+    def __init__(self, padding, true_keeps, sorts):
+        rows = padding[:, 0, 0]
+        real = rows if true_keeps and rows.dtype is torch.bool else ~hidden_positions(rows)
+        lengths = real.sum(1)
+        self.ranks = (real.cumsum(1) - 1).where(real, -1)
+        self.order = (-lengths * sorts).argsort(stable=True)
+        self.starts = torch.nn.functional.pad(lengths[self.order].cumsum(0), (1, 0))
+        self.first_rows = self.starts[self.order.argsort()]
+        self.tokens = int(lengths.sum())
+        self.shortest, self.longest = map(int, lengths.aminmax())
+        self.biased = rows.is_floating_point() and bool(rows[real].any())
+        self.moved = bool((real[:, 1:] > real[:, :-1]).any())
+
+
+_PACKING = {
+    "plan_packing": _PackingPlan,
+    "pack_tokens": kernels.pack_tokens,
+    "unpack_tokens": kernels.unpack_tokens,
+}
+
+
 @contextlib.contextmanager
-def reference_for_kernels():
-    """Dropout's rates must be 0 or 1."""
+def reference_for_kernels(packs=False):
+    """Dropout's rates must be 0 or 1. Unless it `packs`, `skip_padding` zeroes the padding."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(Layers, "results", _results))
+        if packs:
+            stack.enter_context(mock.patch.multiple(_C, **_PACKING, create=True))
         for name in _CHOOSERS:
             with contextlib.suppress(ModuleNotFoundError):  # of a library that is not installed
                 module = importlib.import_module(f"tileformer.{name}")
                 stack.enter_context(mock.patch.object(module, "choose", _choose))
                 stack.enter_context(
-                    mock.patch.object(module, "can_pack", lambda: False, create=True)
+                    mock.patch.object(module, "can_pack", lambda: packs, create=True)
                 )
         yield
 

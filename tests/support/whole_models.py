@@ -1,11 +1,13 @@
 """Checking a converted model of transformers against its stock twin, with every layer fused."""
 
+import contextlib
 import copy
 import functools
 
 import torch
 from torch import nn
 
+from tileformer._conversion.probe import StaysFloat64
 from tileformer._diagnostics.explain import recorded_choices
 
 from .accuracy import assert_accurate_over_draws, differentiate, stock_training_path
@@ -60,13 +62,16 @@ def run(model, inputs, autocast=None):
     masks = inputs.get("decoder_attention_mask", source), source
     outputs = [real(output.last_hidden_state, masks[0])]
     if (cache := cache_of(output)) is not None:
-        outputs += [
-            real(x, mask) for part, mask in zip(held(cache), masks, strict=False) for x in part
-        ]
+        for part, mask in zip(held(cache), masks, strict=False):  # a window keeps the last ones
+            outputs += [real(x, mask if mask is None else mask[:, -x.size(1) :]) for x in part]
     layers = {f"layer {i}": layer for i, layer in enumerate(_layers(model))}
     leaves = dict(nn.ModuleDict(layers).named_parameters())
-    leaves |= {n: p for n, p in model.named_parameters() if "relative_attention_bias" in n}
+    leaves |= {n: p for n, p in model.named_parameters() if _is_also_ours(n)}
     return with_key_biases_joined(differentiate(tuple(outputs), leaves))
+
+
+def _is_also_ours(name):
+    return "relative_attention_bias" in name or name == "norm.weight"
 
 
 def _layers(model):
@@ -83,7 +88,9 @@ def check(stock, ours, inputs):
         ours.load_state_dict(with_unlike_tokens(stock).state_dict())
         results = fused(ours, lambda: run(ours, inputs, autocast))
         with stock_training_path():
-            peer, exact = run(stock, inputs, autocast), run(copy.deepcopy(stock).double(), inputs)
+            peer, wide = run(stock, inputs, autocast), copy.deepcopy(stock).double()
+            with StaysFloat64() if hasattr(stock, "rotary_emb") else contextlib.nullcontext():
+                exact = run(wide, inputs)
         return results, peer, exact, exact
 
     for autocast in (None, torch.bfloat16):

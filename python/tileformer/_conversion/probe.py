@@ -6,24 +6,41 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from .._blocks.description import attentions
 from .._blocks.reference import Reference
 from .._dispatch.probing import Draw, run_probe
 from .._dispatch.reading import Reader
-from .._ops.masks import Masks, Memory
+from .._ops.masks import Masks, Memory, Rotation
 
 BATCH, LENGTH, WIDTH, HEADS, HIDDEN = 2, 5, 8, 2, 12
-_TOLERANCE = 1e-5  # a layer may take its softmax in float32
+_TOLERANCE = 1e-5
 
 
 class Call(NamedTuple):
     """One way to call the layer, and what the reference is given for it."""
 
     # From [BATCH, LENGTH, WIDTH] to the output, or to that and then each attention's keys and
-    # values, side by side in [BATCH, keys, 2 * WIDTH].
+    # values, side by side in [BATCH, keys, any].
     run: Callable[[Tensor], Tensor | Sequence[Tensor]]
     masks: Masks = Masks()
     memory: Memory | None = None
+    rotation: Rotation | None = None
+    then: Callable[[Tensor], Tensor] | None = None  # the part of the layer that is not described
+
+
+class StaysFloat64(TorchFunctionMode):
+    """A norm that widens its input to float32 would round a float64 one, and blur a comparison."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        def widened(value: Any) -> Any:
+            return torch.float64 if value is torch.float32 else value
+
+        function = Tensor.double if function is Tensor.float else function
+        return function(*map(widened, args), **{k: widened(v) for k, v in (kwargs or {}).items()})
 
 
 def disagreement(
@@ -66,10 +83,14 @@ def _agrees(
         description = reader(layer)
         if isinstance(description, str):
             raise TypeError(description)
-        for run, masks, memory in ways if dropping is None else ways[:1]:
-            reference, found = Reference(description, weights, masks, memory=memory), run(x)
+        for run, masks, memory, rotation, then in ways if dropping is None else ways[:1]:
+            reference = Reference(description, weights, masks, memory=memory, rotation=rotation)
+            output = reference(x)
+            with StaysFloat64():
+                found, output = run(x), output if then is None else then(output)
             found = [found] if isinstance(found, Tensor) else found
-            expected = [reference(x), *(keys[..., -2 * WIDTH :] for keys in reference.keys)]
+            pairs = zip(attentions(description), reference.keys, strict=True)
+            expected = [output, *(keys[..., -sum(a.widths(WIDTH)[1:]) :] for a, keys in pairs)]
             for theirs, ours in zip(found, expected[: len(found)], strict=True):
                 if not torch.allclose(theirs, ours, _TOLERANCE, _TOLERANCE):
                     return False

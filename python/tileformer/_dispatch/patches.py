@@ -5,7 +5,10 @@ from typing import Any
 
 from torch import nn
 
-_LIBRARIES = ("torch.", "transformers.", "timm.", "peft.", "tileformer.")
+_LIBRARIES = (
+    *("torch.", "transformers.", "timm.", "peft.", "tileformer."),
+    "kernels._internals.layer.",  # which wraps transformers' attention as soon as it is installed
+)
 
 
 def unpatched(method: Callable[..., Any]) -> Callable[..., Any] | None:

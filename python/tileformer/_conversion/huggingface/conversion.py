@@ -26,7 +26,7 @@ def convert(model: nn.Module) -> list[nn.Module]:
         module
         for module in model.modules()
         if type(module) in classes
-        and not getattr(getattr(module, "config", module), "is_decoder", False)
+        and not _is_an_encoder_that_decodes(module, classes[type(module)])
         and not change_class(module, classes[type(module)])
     ]
     switched = []
@@ -41,6 +41,12 @@ def convert(model: nn.Module) -> list[nn.Module]:
     for config in switched:  # only now, since layers share them
         config._attn_implementation = NAME
     return hidden
+
+
+def _is_an_encoder_that_decodes(module: nn.Module, ours: type) -> bool:
+    if issubclass(ours, Layer) and ours.family.is_decoder:
+        return False
+    return getattr(getattr(module, "config", module), "is_decoder", False)
 
 
 def turn_on(model: nn.Module, option: str) -> dict[nn.Module, str | None]:
@@ -95,4 +101,5 @@ def revert(model: nn.Module) -> None:
     for module in model.modules():
         config = getattr(module, "config", None)
         if config is not None and getattr(config, "_attn_implementation", None) in _OUR_NAMES:
-            config._attn_implementation = "sdpa"
+            is_capped = getattr(config, "attn_logit_softcapping", None) is not None
+            config._attn_implementation = "eager" if is_capped else "sdpa"

@@ -63,7 +63,7 @@ class Encoder(nn.Module):
         if any(getattr(attention, "is_causal", False) for attention in attentions):
             return None  # and so the masks mean the same to all
         call = first._read_call(x, arguments)
-        if isinstance(call, str):
+        if isinstance(call, str) or call.documents is not None:
             return None
         if is_masked and first.skip_padding and call.masks.general is not None:
             return None  # each layer says so

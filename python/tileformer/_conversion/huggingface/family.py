@@ -6,19 +6,24 @@ A rate's path leads to an `nn.Dropout` that the layer calls, or to a number. A n
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from ..._dispatch.children import LINEARS, PlainClasses
+from ..._dispatch.children import IDENTITIES, LINEARS, PlainClasses
 from ..._dispatch.patches import forwards, unpatched
+from ..._dispatch.reading import at_path
+from ..._modules.reader import NORMS
 from .arguments import UNSERVED, positional_names
+from .functions import watch
+from .norm import RMSNorm
 
 # A fused layer follows these arguments, or has no use for them.
 _SERVED = {"is_causal", "output_attentions", "use_cache", "encoder_attention_mask"}
 _CACHES = ("cache", "past_key_values")  # a release that names one may still take the other
+_ROTATES_BY = ("position_embeddings", "position_ids")  # plain attention has no use for the latter
 
 
 class Join(NamedTuple):
@@ -28,6 +33,7 @@ class Join(NamedTuple):
     rate: str | None = None
     scale: str | None = None  # LayerScale's tensor
     drop_path: str | None = None  # its rate, in a module for which an `nn.Identity` may stand
+    output_norm: str | None = None  # on the branch, before it is added
 
 
 class Attends(NamedTuple):
@@ -38,14 +44,30 @@ class Attends(NamedTuple):
     join: Join
     scale: str | None = "scaling"  # the module's attribute; None if it goes by the head size
     cross: bool = False  # to `encoder_hidden_states`, and left out of a call that has none
+    # Its heads need not add up to the width, and `num_key_value_groups` of them share a key head.
+    own_widths: bool = False
+    head_norms: tuple[str, ...] = ()  # the queries' and the keys'
+    rotates: Literal["whole", "part"] | None = None  # of each head, by `position_embeddings`
+    softcap: str | None = None  # the module's attribute
 
 
 class Feeds(NamedTuple):
-    first: str
+    first: tuple[str, ...]  # one child; or, if gated, the gate and its partner, or one for both
     activation: str
     last: str
     join: Join
     rate: str | None = None  # after the activation
+    gated: bool = False
+
+
+class Experts(NamedTuple):
+    """A last block that is called, whatever its children are: `x + module(norm(x))`."""
+
+    norm: str
+    module: str
+
+    def run(self, layer: nn.Module, x: Tensor) -> Tensor:
+        return x + at_path(layer, self.module)(at_path(layer, self.norm)(x))
 
 
 def paths(parent: str, *names: str) -> tuple[str, ...]:
@@ -62,6 +84,10 @@ class Family:
         blocks: Sequence[Attends | Feeds],  # self-attention first, and the feed-forward block last
         *,
         norm_first: bool = False,
+        rms_norm: type[RMSNorm] | None = None,  # our class for its norms, if not LayerNorm
+        lacks_norms: bool = False,  # an `nn.Identity` may stand for a block's norm
+        experts: Experts | None = None,  # in place of the feed-forward block
+        functions: Sequence[str] = (),  # of the model's file, that the layer calls
         linears: PlainClasses = LINEARS,
         transposed: bool = False,  # their weights are [inputs, outputs]
         is_decoder: bool = False,  # it fills a cache, and its model predicts the next token
@@ -75,9 +101,14 @@ class Family:
         self.is_decoder, self.absent = is_decoder, tuple(absent)
         self.clamps_float16, self.returns_tuple = clamps_float16, returns_tuple
         self.containers = {path: forwards(cls) for path, cls in containers.items()}
-        self.attentions = tuple(block.module for block in blocks if isinstance(block, Attends))
+        rows = [block for block in blocks if isinstance(block, Attends)]
+        self.attends, self.attentions = rows[0], tuple(row.module for row in rows)
         self.has_memory = len(self.attentions) > 1
-        (self.activation,) = (block.activation for block in blocks if isinstance(block, Feeds))
+        self.activation = next((b.activation for b in blocks if isinstance(b, Feeds)), None)
+        self.rms_norm, self.experts = rms_norm, experts
+        self.norms = NORMS if rms_norm is None else forwards(rms_norm, rms_norm.stock)
+        self.block_norms = self.norms | IDENTITIES if lacks_norms else self.norms
+        self.functions = watch(layer.__module__, functions)
         methods = (name for name in ("forward", "feed_forward_chunk") if hasattr(layer, name))
         self.methods = {name: unpatched(getattr(layer, name)) for name in methods}
 
@@ -87,6 +118,8 @@ class Family:
         readers = (sdpa_attention_forward, *(cls.forward for cls in (layer, *containers.values())))
         named = {name for reader in readers for name in inspect.signature(reader).parameters}
         served = {*_SERVED, *serves, self.cache, *{"attention_mask"}.intersection(self.positional)}
+        if self.attends.rotates:
+            served.update(_ROTATES_BY)
         if self.has_memory or not is_decoder:  # an encoder's layer ignores them
             served.add("encoder_hidden_states")
         self.unserved = frozenset({*named, *_CACHES, *UNSERVED} - served)

@@ -20,6 +20,8 @@ _READS: tuple[tuple[Reads, str], ...] = (
     ("real tokens", ".*(Bert|Roberta|ViT|PreTrained|EncoderDecoder)Model"),
     ("real tokens", "(Camembert|DeiT|Electra|GPT2|MPNet|Wav2Vec2)Model|Dinov2Encoder"),
     ("real tokens", ".*For(MaskedLM|TokenClassification)|ElectraForPreTraining|GPT2LMHeadModel"),
+    ("real tokens", "(Llama|Mistral|Mixtral|Phi3|Qwen2|Qwen3|Qwen3Moe|Gemma2)(Model|ForCausalLM)"),
+    ("real tokens", "Gemma3TextModel|Gemma3ForCausalLM"),
     # A decoder reads the encoder's output under the encoder's mask.
     ("real tokens", "(M?Bart|Marian|Whisper)(Model|MTModel|Encoder|Decoder|DecoderWrapper)"),
     ("real tokens", "(M?Bart|Marian|Whisper)For(ConditionalGeneration|CausalLM)"),

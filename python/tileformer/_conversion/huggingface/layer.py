@@ -22,9 +22,11 @@ from ..._runtime.tracing import can_leave_graph, outside_graph, untraced
 from . import empty_cache
 from .arguments import by_name, is_requested
 from .attention import NAME
-from .call import Call, read_call
+from .call import Call, read_call, run_call
 from .family import Family
 from .former import former_name, is_replaced
+from .functions import why_replaced
+from .lazy_mask import LazyMask
 from .probe import disagreement
 from .reader import describe, describe_feed_forward, describe_without_memory
 
@@ -83,7 +85,7 @@ class Layer(nn.Module):
         def run(x: Tensor) -> Tensor:
             if fused is None:
                 return stock(x)
-            return self._finish(fused.results(x, None, call.cache is not None), call)
+            return self._finish(run_call(fused, x, call), call)
 
         if not skips:
             if self.skip_padding and _hides_by_query(call.masks, arguments):
@@ -97,7 +99,9 @@ class Layer(nn.Module):
     def _finish(self, results: Sequence[Tensor], call: Call) -> Tensor:
         output = results[0]
         if call.cache is not None:
-            empty_cache.fill(call.cache, call.attentions, results[1:])
+            empty_cache.fill(call.cache, call.attentions, results[1:], call.rotation)
+        if self.family.experts is not None:
+            return self.family.experts.run(self, output)
         if self.family.clamps_float16 and output.dtype is torch.float16:
             return output.clamp(-_FLOAT16_LIMIT, _FLOAT16_LIMIT)
         return output
@@ -109,7 +113,8 @@ class Layer(nn.Module):
         if any(block.drop_path for block in from_text(fused.descriptions[0]).blocks):
             return None
         # Other layers know the mask by the same tensor. Looking at a lazy one would build it.
-        mask: Any = call.masks.padding if call.masks.causal else arguments["attention_mask"]
+        mask: Any = arguments["attention_mask"]
+        mask = call.masks.padding if isinstance(mask, LazyMask) else mask
         if self.family.is_decoder:
             is_padded = call.memory is not None and call.memory.masks.padding is not None
             memory_mask = arguments["encoder_attention_mask"] if is_padded else None
@@ -152,7 +157,13 @@ class Layer(nn.Module):
             for function in (implementation, former):
                 if is_replaced(function, type(attention).__module__):
                     return f"the attention function named {function} is replaced"
+            if (cap := family.attends.softcap) is not None:
+                if implementation == "sdpa" and getattr(attention, cap) is not None:
+                    return 'its scores have a cap, which "sdpa" lacks'
+                implementation = "eager"  # which our attention then follows
             implementation = (former or "sdpa") if implementation == NAME else implementation
+        if family.functions and (reason := why_replaced(family.functions, attention)):
+            return reason
         if is_requested("output_attentions", config, arguments):
             return "output_attentions=True asks for the probabilities"
         for name, value in arguments.items():
@@ -161,7 +172,8 @@ class Layer(nn.Module):
         return self._probe(implementation)
 
     def _probe(self, attention: str) -> str | None:
-        activation = at_path(self, self.family.activation)
+        path = self.family.activation
+        activation = None if path is None else at_path(self, path)
         kind = type(activation) if isinstance(activation, nn.Module) else activation
         return _disagreement(type(self), kind, attention)
 
@@ -187,10 +199,12 @@ def fuse_layers(
         return layer._why_called(arguments)
 
     masks, memory = call[:2]
-    if memory is not None:
-        return fuse(layers, describe, x, lambda _: masks, why_called, None, lambda _: memory)
-    reader = describe_without_memory if layers[0].family.has_memory else describe
-    return fuse(layers, reader, x, lambda _: masks, why_called)
+    arrange_memory = None if memory is None else lambda _: memory
+    reader = describe_without_memory if memory is None and layers[0].family.has_memory else describe
+    fused = fuse(
+        layers, reader, x, lambda _: masks, why_called, None, arrange_memory, call.rotation
+    )
+    return fused if fused is None or call.window is None else fused.within(*call.window)
 
 
 def _hides_by_query(masks: Masks, arguments: dict[str, Any]) -> bool:

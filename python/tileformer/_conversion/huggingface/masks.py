@@ -16,6 +16,7 @@ from .mask_structure import CAUSAL, EVERYTHING, find_structure
 NAME = "tileformer"
 # These would take "sdpa" and its masks, if that had sinks and caps.
 _TYPES_BEYOND_SDPA = ("gemma2", "vaultgemma", "gpt_oss", "granite_swa", "granitemoe_swa")
+_DOCUMENTS_ON = "cuda"  # elsewhere they would be padded to the longest
 
 
 @untraced
@@ -71,8 +72,7 @@ def create_mask(**arguments: Any) -> Tensor | None:
     is_at_hand = not is_bidirectional and _is_at_hand(padding, device)
     if is_at_hand or torch.compiler.is_dynamo_compiling():
         structure = find_structure(arguments, can_wait=is_at_hand)
-        # Off the GPU, documents would be padded to the longest.
-        if structure is not None and (structure.documents is None or device.type == "cuda"):
+        if structure is not None and (structure.documents is None or device.type == _DOCUMENTS_ON):
             return lazy_mask(structure, shape, device)
     mask = masking_utils.sdpa_mask(**arguments)
     if mask is None and arguments.get("allow_is_causal_skip", True):

@@ -10,15 +10,16 @@ from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
 from ..._blocks.description import Description
 from ..._dispatch.reading import at_path
-from ..._ops.masks import Masks, Memory
+from ..._ops.masks import Masks, Memory, Rotation
 from .. import probe
 from ..probe import BATCH, HEADS, HIDDEN, LENGTH, WIDTH, Call, Draw
 from .family import Attends, Family
-from .reader import describe_blocks, without_memory
+from .reader import describe_blocks, head_size, without_memory
 
 _RATES = ("dropout", "activation_dropout", "attention_dropout", "dropout_prob")
 _MEMORY_LENGTH = LENGTH + 2
 _SCALE = 0.3  # which no head size gives
+_CAP = 2.0  # which most scores reach
 
 
 @functools.cache
@@ -42,26 +43,42 @@ def _tiny_layer(family: Family, activation: Any, attention: str) -> nn.Module:
     config = family.tiny_config(WIDTH, HEADS, HIDDEN)
     config._attn_implementation = attention
     layer: Any = family.layer(config, **({"layer_idx": 0} if family.is_decoder else {}))
-    path, _, name = family.activation.rpartition(".")
-    holder = layer.get_submodule(path)
-    delattr(holder, name)
-    setattr(holder, name, activation() if isinstance(activation, type) else activation)
+    if family.activation is not None:
+        _put(layer, family.activation, activation() if isinstance(activation, type) else activation)
+    if family.experts is not None:  # they are called, so any function shows how they are joined
+        _put(layer, family.experts.module, nn.Tanh())
     for row in family.blocks:
         if isinstance(row, Attends) and row.scale is not None:
             setattr(at_path(layer, row.module), row.scale, _SCALE)
+        if isinstance(row, Attends) and row.softcap is not None:
+            setattr(at_path(layer, row.module), row.softcap, _CAP)
     return layer
+
+
+def _put(layer: nn.Module, path: str, value: Any) -> None:
+    parent, _, name = path.rpartition(".")
+    holder = layer.get_submodule(parent)
+    delattr(holder, name)
+    setattr(holder, name, value)
 
 
 def _calls(
     family: Family, attention: str, has_memory: bool, layer: nn.Module, draw: Draw
 ) -> Iterator[Call]:
-    arguments, memory, bias = {}, None, None
+    arguments: dict[str, Any] = {}
+    module, memory, bias, rotation = at_path(layer, family.attentions[0]), None, None, None
     if has_memory:
         source, mask = draw(BATCH, _MEMORY_LENGTH, WIDTH), draw(BATCH, 1, LENGTH, _MEMORY_LENGTH)
         arguments = {"encoder_hidden_states": source, "encoder_attention_mask": mask}
         memory = Memory(source, Masks(None, mask))
     if "position_bias" in family.positional:
         bias = arguments["position_bias"] = draw(BATCH, HEADS, LENGTH, LENGTH)
+    if family.attends.rotates:
+        size = head_size(module) - 2 * (family.attends.rotates == "part")
+        rotation = Rotation(draw(BATCH, LENGTH, size), draw(BATCH, LENGTH, size))
+        arguments["position_embeddings"] = tuple(rotation)
+    then = family.experts and functools.partial(family.experts.run, layer)
+    call = functools.partial(Call, memory=memory, rotation=rotation, then=then)
 
     def run(x: Tensor, **others: Any) -> list[Tensor]:
         output = layer(x, **arguments, **others)
@@ -75,13 +92,13 @@ def _calls(
         return outputs + [heads.transpose(1, 2).flatten(2) for heads in held]
 
     if "attention_mask" not in family.positional:
-        yield Call(run)
+        yield call(run)
         return
     mask = draw(BATCH, 1, LENGTH, LENGTH)
     masks = Masks(None, mask if bias is None else mask + bias)
-    yield Call(functools.partial(run, attention_mask=mask), masks, memory)
+    yield call(functools.partial(run, attention_mask=mask), masks)
     if family.cache is not None:
-        yield Call(functools.partial(run_with_cache, attention_mask=mask), masks, memory)
-    is_causal = getattr(at_path(layer, family.attentions[0]), "is_causal", False)
+        yield call(functools.partial(run_with_cache, attention_mask=mask), masks)
+    is_causal = getattr(module, "is_causal", False)
     masks = Masks(None, bias, is_causal and attention == "sdpa")
-    yield Call(functools.partial(run, attention_mask=None), masks, memory)
+    yield call(functools.partial(run, attention_mask=None), masks)

@@ -1,17 +1,25 @@
 """Describing one of transformers' layers, from its family's table."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 from transformers import activations
 
-from ..._blocks.description import Attention, Block, Description, FeedForward, Projection
-from ..._dispatch.children import DROPOUTS, difference, recognise
+from ..._blocks.description import (
+    NO_NORM,
+    Attention,
+    Block,
+    Description,
+    FeedForward,
+    Norm,
+    Projection,
+)
+from ..._dispatch.children import DROPOUTS, IDENTITIES, difference, recognise
 from ..._dispatch.patches import forwards
 from ..._dispatch.projections import read_linears
 from ..._dispatch.reading import at_path, norm, rate
-from ..._modules.reader import NORMS
 from ..._runtime.tracing import as_constant
 from .family import Attends, Family, Feeds
 
@@ -24,7 +32,6 @@ _ACTIVATIONS = {
     activations.SiLUActivation: "silu",
 }
 _ACTIVATION_MODULES = forwards(*_ACTIVATIONS)
-_IDENTITY = forwards(nn.Identity)
 
 
 def describe(layer: Any) -> Description | str:
@@ -46,6 +53,11 @@ def without_memory(family: Family) -> list[Attends | Feeds]:
 
 def head_size(attention: Any) -> int:
     return getattr(attention, "head_dim", None) or attention.attention_head_size
+
+
+def group_size(attention: Any) -> int:
+    """How many heads share a key head."""
+    return attention.__dict__.get("num_key_value_groups", 1)
 
 
 def describe_blocks(
@@ -70,9 +82,8 @@ def describe_blocks(
 
 
 def _why_called(layer: nn.Module, family: Family, row: Attends | Feeds) -> str | None:
-    """Of the block's norm and dropouts, and of the containers that hold any of its parts."""
-    parts = [path for path in (row.last, row.rate, *row.join) if path]
-    parts += row.first if isinstance(row, Attends) else [row.first]
+    """Of the block's norms and dropouts, and of the containers that hold any of its parts."""
+    parts = [path for path in (*row.first, row.last, row.rate, *row.join) if path]
     called = {
         path: classes
         for path, classes in family.containers.items()
@@ -80,10 +91,14 @@ def _why_called(layer: nn.Module, family: Family, row: Attends | Feeds) -> str |
     }
     if row.join.drop_path:
         holder = row.join.drop_path.rpartition(".")[0]
-        called[holder] = {**called[holder], **_IDENTITY}
-    called[row.join.norm] = NORMS
-    for path, classes in called.items():
-        change = difference(at_path(layer, path), classes, RECORDER)
+        called[holder] = {**called[holder], **IDENTITIES}
+    others = row.join.output_norm, *(row.head_norms if isinstance(row, Attends) else ())
+    norms = {row.join.norm: family.block_norms, **{path: family.norms for path in others if path}}
+    for path, classes in (*called.items(), *norms.items()):
+        child = at_path(layer, path)
+        change = difference(child, classes, RECORDER)
+        if change is None and family.rms_norm is not None and path in norms:
+            change = family.rms_norm.patch_of(child)
         if change is not None:
             return f"{path} {change}"
     for site in (row.rate, row.join.rate):
@@ -97,7 +112,7 @@ def _why_called(layer: nn.Module, family: Family, row: Attends | Feeds) -> str |
 def _block(layer: nn.Module, family: Family, row: Attends | Feeds) -> Block | str:
     first, last = (
         read_linears(layer, *paths, classes=family.linears, transposed=family.transposed)
-        for paths in (row.first if isinstance(row, Attends) else [row.first], [row.last])
+        for paths in (row.first, [row.last])
     )
     if isinstance(first, str):
         return first
@@ -105,23 +120,41 @@ def _block(layer: nn.Module, family: Family, row: Attends | Feeds) -> Block | st
         return last
     branch: Attention | FeedForward | str
     if isinstance(row, Attends):
-        branch = _attention(layer, row, first, last)
+        branch = _attention(layer, family, row, first, last)
     else:
         branch = _feed_forward(layer, row, first, last)
     if isinstance(branch, str):
         return branch
     join = row.join
     dropout, drop_path = _rate(layer, join.rate), _rate(layer, join.drop_path)
-    return Block(norm(layer, join.norm), branch, dropout, join.scale, drop_path)
+    output_norm = _norm(layer, family, join.output_norm) if join.output_norm else None
+    own_norm = _norm(layer, family, join.norm)
+    return Block(own_norm, branch, dropout, join.scale, drop_path, output_norm)
+
+
+def _norm(layer: nn.Module, family: Family, path: str) -> Norm:
+    module = at_path(layer, path)
+    if isinstance(module, nn.Identity):
+        return NO_NORM
+    return norm(layer, path) if family.rms_norm is None else family.rms_norm.describe(module, path)
+
+
+def _shapes(layer: nn.Module, projection: Projection) -> list[tuple[int, ...]]:
+    """[outputs, inputs] of each weight."""
+    shapes = [tuple(map(int, at_path(layer, name).shape)) for name in projection.weights]
+    return [shape[::-1] for shape in shapes] if projection.transposed else shapes
 
 
 def _attention(
-    layer: nn.Module, row: Attends, first: Projection, last: Projection
+    layer: nn.Module, family: Family, row: Attends, first: Projection, last: Projection
 ) -> Attention | str:
-    module, width = at_path(layer, row.module), at_path(layer, row.join.norm).normalized_shape[-1]
-    size, outputs = head_size(module), 3 * width // len(first.weights)
-    shape = (width, outputs) if first.transposed else (outputs, width)
-    if width % size or any(at_path(layer, name).shape != shape for name in first.weights):
+    module, shapes = at_path(layer, row.module), _shapes(layer, first)
+    size, group = int(as_constant(head_size(module))), int(as_constant(group_size(module)))
+    width = shapes[0][-1]
+    inner = _shapes(layer, last)[0][-1] if row.own_widths else width
+    outputs = [inner, inner // group, inner // group]
+    expected = [(count, width) for count in (outputs if len(shapes) > 1 else [sum(outputs)])]
+    if inner % (size * group) or shapes != expected:
         return "the heads do not add up to the width"
     if row.cross and module.is_causal:
         return "the cross-attention is causal"
@@ -129,8 +162,22 @@ def _attention(
     scale = usual if row.scale is None else getattr(module, row.scale)
     if not isinstance(scale, (int, float)) or scale <= 0:
         return "the scores' scale is not a positive number"
-    own_scale = None if scale == usual else as_constant(scale)
-    return Attention(first, width // size, _rate(layer, row.rate), last, own_scale, row.cross)
+    cap = None if row.softcap is None else getattr(module, row.softcap)
+    if cap is not None and not (isinstance(cap, (int, float)) and 0 < cap < math.inf):
+        return "the scores' cap is not a positive number"
+    return Attention(
+        first,
+        inner // size,
+        _rate(layer, row.rate),
+        last,
+        None if scale == usual else as_constant(scale),
+        row.cross,
+        tuple(_norm(layer, family, path) for path in row.head_norms),
+        key_heads=None if group == 1 else inner // size // group,
+        head_size=None if inner == width else size,
+        rotates=row.rotates is not None,
+        softcap=0.0 if cap is None else as_constant(cap),
+    )
 
 
 def _feed_forward(
@@ -141,7 +188,11 @@ def _feed_forward(
     activation = _ACTIVATIONS[type(function)] if is_theirs else recognise(function)
     if activation is None:
         return "the activation is hooked or not recognised"
-    return FeedForward(first, activation, _rate(layer, row.rate), last)
+    if row.gated:
+        outputs = 2 * _shapes(layer, last)[0][-1] // len(first.weights)
+        if any(shape[0] != outputs for shape in _shapes(layer, first)):
+            return "its gate and the gate's partner do not have the same size"
+    return FeedForward(first, activation, _rate(layer, row.rate), last, row.gated)
 
 
 def _rate(layer: nn.Module, path: str | None) -> float:

@@ -13,6 +13,7 @@ _FAMILIES = (
     *("bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm_roberta"),
     *("clip", "deit", "dinov2", "siglip", "vit"),
     *("bart", "gpt2", "marian", "mbart", "wav2vec2", "whisper"),
+    *("gemma2", "gemma3", "llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe"),
 )
 _IN_OLD_PICKLES = {
     **dict.fromkeys(("BertEncoder", "BertLayer"), "bert"),
@@ -35,7 +36,9 @@ def _classes(family: str) -> list[type]:
     except AttributeError:  # a later release has renamed a class, so `convert` does not know it
         return []
     members = vars(file).values()
-    return [cls for cls in members if isinstance(cls, type) and cls.__module__ == file.__name__]
+    ours = [cls for cls in members if isinstance(cls, type) and cls.__module__ == file.__name__]
+    # Liger Kernel, for one, puts classes of its own under transformers' names.
+    return [cls for cls in ours if cls.__bases__[-1].__module__.startswith("transformers.")]
 
 
 def __getattr__(name: str) -> Any:

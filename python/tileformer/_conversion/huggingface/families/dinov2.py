@@ -32,7 +32,7 @@ def _family() -> Family:
         dinov2.Dinov2Layer,
         lambda width, heads, _: dinov2.Dinov2Config(hidden_size=width, num_attention_heads=heads),
         containers,
-        [attends, Feeds("mlp.fc1", activation, "mlp.fc2", _join(2))],
+        [attends, Feeds(("mlp.fc1",), activation, "mlp.fc2", _join(2))],
         norm_first=True,
     )
 

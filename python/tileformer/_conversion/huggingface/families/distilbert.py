@@ -24,7 +24,10 @@ class TransformerBlock(Layer, distilbert.TransformerBlock):
                 Join("sa_layer_norm"),
             ),
             Feeds(
-                "ffn.lin1", "ffn.activation", "ffn.lin2", Join("output_layer_norm", "ffn.dropout")
+                ("ffn.lin1",),
+                "ffn.activation",
+                "ffn.lin2",
+                Join("output_layer_norm", "ffn.dropout"),
             ),
         ],
     )

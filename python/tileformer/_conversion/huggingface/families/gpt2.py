@@ -21,7 +21,7 @@ class GPT2Block(Layer, gpt2.GPT2Block):
                 "attn.attn_dropout.p",
                 Join("ln_1", "attn.resid_dropout"),
             ),
-            Feeds("mlp.c_fc", "mlp.act", "mlp.c_proj", Join("ln_2", "mlp.dropout")),
+            Feeds(("mlp.c_fc",), "mlp.act", "mlp.c_proj", Join("ln_2", "mlp.dropout")),
         ],
         norm_first=True,
         linears=forwards(Conv1D),

@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig
 
-from ..family import Attends, Family, Feeds, Join, paths
+from ..family import Attends, Experts, Family, Feeds, Join, paths
+from ..norm import RMSNorm
 
 _Module = type[nn.Module]
 _Config = type[PreTrainedConfig]
@@ -40,7 +41,7 @@ def like_bert(layer: _Module, config: _Config, *classes: _Module) -> Family:
 
 
 BERT_FEEDS = Feeds(
-    "intermediate.dense",
+    ("intermediate.dense",),
     "intermediate.intermediate_act_fn",
     "output.dense",
     Join("output.LayerNorm", "output.dropout"),
@@ -60,7 +61,7 @@ def like_vit(layer: _Module, config: _Config, attention: _Module, mlp: _Module) 
                 "attention.attention_dropout",
                 Join("layernorm_before", "dropout"),
             ),
-            Feeds("mlp.fc1", "mlp.activation_fn", "mlp.fc2", Join("layernorm_after", "dropout")),
+            Feeds(("mlp.fc1",), "mlp.activation_fn", "mlp.fc2", Join("layernorm_after", "dropout")),
         ],
         norm_first=True,
     )
@@ -80,7 +81,7 @@ def like_clip(layer: _Module, config: _Config, attention: _Module, mlp: _Module)
                 Join("layer_norm1"),
                 scale="scale",
             ),
-            Feeds("mlp.fc1", "mlp.activation_fn", "mlp.fc2", Join("layer_norm2")),
+            Feeds(("mlp.fc1",), "mlp.activation_fn", "mlp.fc2", Join("layer_norm2")),
         ],
         norm_first=True,
     )
@@ -109,8 +110,66 @@ def like_bart(
         layer,
         tiny_config,
         dict.fromkeys(names, attention),
-        [*map(attends, names), Feeds("fc1", "activation_fn", "fc2", join, "activation_dropout")],
+        [*map(attends, names), Feeds(("fc1",), "activation_fn", "fc2", join, "activation_dropout")],
         norm_first=norm_first,
         is_decoder=is_decoder,
         clamps_float16=not is_decoder,
+    )
+
+
+LLAMA_ATTENDS = Attends(
+    "self_attn",
+    paths("self_attn", *QKV),
+    "self_attn.o_proj",
+    "self_attn.attention_dropout",
+    Join("input_layernorm"),
+    own_widths=True,
+    rotates="whole",
+)
+LLAMA_FEEDS = Feeds(
+    paths("mlp", "gate_proj", "up_proj"),
+    "mlp.act_fn",
+    "mlp.down_proj",
+    Join("post_attention_layernorm"),
+    gated=True,
+)
+HEAD_NORMS = paths("self_attn", "q_norm", "k_norm")
+GEMMA_ATTENDS = LLAMA_ATTENDS._replace(
+    join=Join("input_layernorm", output_norm="post_attention_layernorm")
+)
+GEMMA_FEEDS = LLAMA_FEEDS._replace(
+    join=Join("pre_feedforward_layernorm", output_norm="post_feedforward_layernorm")
+)
+# With these the probe sees fewer key heads, a head size of its own, and eps. It also sees a window
+# or a cap that a layer applies though neither its mask nor its table has one.
+_TINY_LLAMA: dict[str, Any] = {
+    **{"num_hidden_layers": 1, "head_dim": 6, "rms_norm_eps": 0.1, "attn_logit_softcapping": 2.0},
+    **{"sliding_window": 2, "use_sliding_window": True, "max_window_layers": 0},
+    **{"attention_bias": True, "mlp_bias": True},
+}
+
+
+def like_llama(
+    layer: _Module,
+    config: Any,
+    norm: type[RMSNorm],
+    attention: _Module,
+    mlp: _Module | None,  # None for a mixture of experts
+    attends: Attends = LLAMA_ATTENDS,
+    feeds: Feeds = LLAMA_FEEDS,
+) -> Family:
+    def tiny_config(width: int, heads: int, hidden: int) -> PreTrainedConfig:
+        counts = {"num_attention_heads": 2 * heads, "num_key_value_heads": heads}
+        return config(hidden_size=width, intermediate_size=hidden, **counts, **_TINY_LLAMA)
+
+    return Family(
+        layer,
+        tiny_config,
+        {"self_attn": attention, "mlp": mlp} if mlp else {"self_attn": attention},
+        [attends, feeds] if mlp else [attends],
+        norm_first=True,
+        rms_norm=norm,
+        experts=None if mlp else Experts(feeds.join.norm, "mlp"),
+        functions=["apply_rotary_pos_emb", "rotate_half", "repeat_kv"],
+        is_decoder=True,
     )

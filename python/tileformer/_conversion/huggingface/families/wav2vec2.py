@@ -22,7 +22,7 @@ def _family(layer: type[nn.Module], *, norm_first: bool) -> Family:
                 Join("layer_norm", "dropout"),
             ),
             Feeds(
-                "feed_forward.intermediate_dense",
+                ("feed_forward.intermediate_dense",),
                 "feed_forward.intermediate_act_fn",
                 "feed_forward.output_dense",
                 Join("final_layer_norm", "feed_forward.output_dropout"),
