@@ -12,7 +12,7 @@ from support.plans import random_description
 from tileformer import functional
 from tileformer._blocks.call import Layers
 from tileformer._blocks.description import attentions, to_text
-from tileformer._ops.masks import Masks, Memory
+from tileformer._ops.masks import Masks, Memory, Rotation
 
 
 def draw(*shape, dtype=torch.bfloat16):
@@ -97,16 +97,18 @@ def layer_cases():
 
 
 def described_cases():
-    """Among them are scaled branches, adapters, transposed weights and cross-attention."""
-    for seed in range(12):
-        width = (21, 72)[seed % 2]
+    """Among them are scaled branches, adapters, transposed weights, gates, rotations and cross-attention."""
+    for seed in range(24):
+        width = (21, 72, 96)[seed % 3]
         description, shapes = random_description(random.Random(seed), width, 3, 37)
         tensors, memory = [draw(*shape) for shape in shapes.values()], Memory(draw(5, 5, width))
         if not any(attention.cross for attention in attentions(description)):
             memory = None
         texts, batch_first = [to_text(description)], description.batch_first
-        layers = Layers(texts, [tensors], batch_first, Masks(), "portable", memory)
+        rotation = Rotation(*draw(2, 1, 5, 16 if width > 21 else 6).detach())
+        layers = Layers(texts, [tensors], batch_first, Masks(), "portable", memory, rotation)
         differentiate(layers.run(draw(5, 5, width)))
+    differentiate(tileformer.TransformerBlock(72, 3, 1800).cuda().bfloat16()(draw(2, 550, 72)))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@
 
 #include "bindings/names.h"
 #include "common/launch.h"
+#include "ops/attention.h"
 
 namespace tileformer {
 namespace {
@@ -36,14 +37,24 @@ class Parser {
             projection(branch["last"]),
             fields["dropout"].cast<double>(),
             maybe_tensor(fields["scale"]),
-            fields["drop_path"].cast<double>()};
+            fields["drop_path"].cast<double>(),
+            fields["output_norm"].is_none() ? std::nullopt
+                                            : std::optional(norm(fields["output_norm"]))};
   }
 
   std::variant<Attention, FeedForward> inner(const py::object& branch) const {
-    if (!branch.contains("heads")) return FeedForward{branch["activation"].cast<Activation>()};
-    Attention attention{branch["heads"].cast<int64_t>(),
+    if (!branch.contains("heads"))
+      return FeedForward{branch["activation"].cast<Activation>(), branch["gated"].cast<bool>()};
+    const auto heads = branch["heads"].cast<int64_t>();
+    const auto [left, right] = branch["window"].cast<std::array<int64_t, 2>>();
+    Attention attention{heads,
                         branch["scale"].cast<std::optional<double>>(),
-                        branch["cross"].cast<bool>()};
+                        branch["cross"].cast<bool>(),
+                        branch["key_heads"].cast<std::optional<int64_t>>().value_or(heads),
+                        branch["head_size"].cast<std::optional<int64_t>>(),
+                        branch["rotates"].cast<bool>(),
+                        branch["softcap"].cast<double>(),
+                        {band_reach(left), band_reach(right)}};
     for (const py::handle fields : branch["head_norms"])
       attention.head_norms.push_back(norm(fields));
     return attention;
@@ -65,7 +76,8 @@ class Parser {
 
   Norm norm(py::handle fields) const {
     return {maybe_tensor(fields["weight"]), maybe_tensor(fields["bias"]),
-            fields["eps"].cast<double>()};
+            fields["eps"].cast<double>(), fields["kind"].cast<NormKind>(),
+            fields["weight_offset"].cast<double>()};
   }
 
   int tensor(py::handle name) const { return names_.attr("index")(name).cast<int>(); }
@@ -80,10 +92,10 @@ class Parser {
 };
 
 // `is_split` is for attention whose query, key and value do not come from one GEMM.
-void check(const Projection& projection, bool may_have_parts, bool is_split) {
+void check(const Projection& projection, int shares, bool is_split) {
   const auto count = std::ssize(projection.weights);
-  require(count == 1 || (count == 3 && may_have_parts && !projection.transposed),
-          "only attention's first projection can have parts, which are three and not transposed");
+  require(count == 1 || (count == shares && !projection.transposed),
+          "a projection has one weight, or one for each of its outputs, which are not transposed");
   require(projection.biases.empty() ||
               (std::ssize(projection.biases) == count && !projection.present_biases().empty()),
           "a projection has a place for a bias beside each weight, or no bias");
@@ -93,6 +105,16 @@ void check(const Projection& projection, bool may_have_parts, bool is_split) {
     require(adapter.part >= 0 && adapter.part < count && adapter.rank > 0, "an adapter is amiss");
 }
 
+void check(const Attention& attention, bool batch_first) {
+  require(
+      attention.heads > 0 && attention.key_heads > 0 && attention.heads % attention.key_heads == 0,
+      "the number of heads must be a positive multiple of the number of key heads");
+  require(attention.head_norms.empty() || attention.head_norms.size() == 2,
+          "both queries and keys have a norm, or neither");
+  require(!attention.rotates || (batch_first && !attention.cross),
+          "only self-attention with the batch first can rotate");
+}
+
 void check(const Description& layer) {
   require(!layer.blocks.empty() && layer.blocks.size() <= kMostBlocks &&
               layer.tensor_names.size() <= kMostTensors,
@@ -100,12 +122,15 @@ void check(const Description& layer) {
   std::array<int, 2> attentions{};
   for (const Block& block : layer.blocks) {
     const Attention* attention = block.attention();
-    const size_t head_norms = attention == nullptr ? 0 : attention->head_norms.size();
-    check(block.first, attention != nullptr, block.is_cross() || head_norms > 0);
-    check(block.last, false, false);
-    require(head_norms == 0 || head_norms == 2, "both queries and keys have a norm, or neither");
-    require(layer.norm_first || !block.is_scaled(), "only a pre-norm layer can scale a branch");
-    if (attention != nullptr) ++attentions.at(attention->cross ? 1 : 0);
+    check(block.first, attention != nullptr ? 3 : block.is_gated() ? 2 : 1, block.is_cross());
+    check(block.last, 1, false);
+    require(layer.norm_first ||
+                !(block.is_scaled() || block.output_norm || block.norm.weight_offset != 0),
+            "only a pre-norm layer can scale or normalise a branch, or offset a norm's weight");
+    require(!block.scale || !block.output_norm, "a branch has a scale or a norm, not both");
+    if (attention == nullptr) continue;
+    check(*attention, layer.batch_first);
+    ++attentions.at(attention->cross ? 1 : 0);
   }
   require(std::ranges::max(attentions) <= 1, "a layer has one attention of each kind at most");
 }

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "common/activation.h"
+#include "kernels/norm/norm_kind.h"
 #include "layer/steps/attention.h"
 
 namespace tileformer {
@@ -16,6 +17,7 @@ namespace tileformer {
 constexpr auto names_of(Activation /*tag*/) {
   return std::array{"identity", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu"};
 }
+constexpr auto names_of(NormKind /*tag*/) { return std::array{"layer", "rms", "none"}; }
 constexpr auto names_of(layer::AttentionKind /*tag*/) {
   return std::array{"materialised", "portable", "hopper"};
 }
@@ -48,6 +50,8 @@ struct NameCaster {
 
 template <>
 struct type_caster<tileformer::Activation> : NameCaster<tileformer::Activation> {};
+template <>
+struct type_caster<tileformer::NormKind> : NameCaster<tileformer::NormKind> {};
 template <>
 struct type_caster<tileformer::layer::AttentionKind>
     : NameCaster<tileformer::layer::AttentionKind> {};

@@ -30,7 +30,7 @@ class Backward : Pass {
     prepare_operands(casts, &wanted_);
     layer_.norm_first ? norms_before(grad_output) : norms_after(grad_output);
     sums_.finish();
-    return std::move(planner_).finish(/*is_training=*/true);
+    return finish(/*is_training=*/true);
   }
 
  private:
@@ -110,10 +110,28 @@ class Backward : Pass {
       gradient.differentiate_weights(step.y_as_branch);
   }
 
+  Buffer through_output_norm(int block, const Buffer& grad_y) {
+    if (!layer_.blocks[block].output_norm) return grad_y;
+    const BlockOperands& operands = operands_.at(block);
+    const Buffer grad_z = branch_rows("branch gradient");
+    differentiate_norm(planner_,
+                       {.weights = operands.output_norm.weights,
+                        .z = saved_.at(block).branch,
+                        .statistics = saved_.at(block).branch_statistics,
+                        .grad_y = grad_y,
+                        .grad_z = grad_z,
+                        .grad_branch_bias = operands.grad_normalised_bias,
+                        .grad_weight = operands.output_norm.grad_weight,
+                        .grad_bias = operands.output_norm.grad_bias},
+                       sums_);
+    return grad_z;
+  }
+
   // Returns the gradient of the branch's input: `sum`, which it is added to, or else a new buffer.
   // It is absent if nothing earlier wants it.
-  Buffer through_branch(int block, const Buffer& grad_branch, const Buffer& sum) {
+  Buffer through_branch(int block, const Buffer& grad_output, const Buffer& sum) {
     const BlockOperands& operands = operands_.at(block);
+    const Buffer grad_branch = through_output_norm(block, grad_output);
     const Buffer grad_input =
         !passes_back(block) ? Buffer() : branch_rows("branch input gradient", sum);
     if (is_narrow(block)) {
@@ -129,7 +147,9 @@ class Backward : Pass {
     if (!goes_on && !last.reads_input()) return {};
     const Projected gradients =
         attends(block) ? through_attention(block, last, goes_on)
-                       : Projected{through_activation(block, last, grad_branch, goes_on)};
+        : layer_.blocks[block].is_gated()
+            ? Projected{through_gate(block, last, goes_on)}
+            : Projected{through_activation(block, last, grad_branch, goes_on)};
     if (goes_on) through_first(block, gradients, grad_input, static_cast<bool>(sum));
     return grad_input;
   }
@@ -161,14 +181,13 @@ class Backward : Pass {
                            tokens.dtype == branch_dtype_ ? branch_dtype_ : DType::kFloat32);
   }
 
-  // These two go from a branch's end to the output of its first projection, if it `goes_on`.
+  // These three go from a branch's end to the output of its first projection, if it `goes_on`.
   Projected through_attention(int block, LinearGradient& last, bool goes_on) {
     const SavedBlock& saved = saved_.at(block);
     const std::vector<Outputs> outputs = outputs_of(layer_.blocks[block]);
-    BlockAttention attention(planner_, problem_, block, operands_.at(block));
-    attention.take(saved.projected);
+    BlockAttention attention(planner_, problem_, block, operands_.at(block), saved);
     for (int i = 0; i < std::ssize(outputs) && (goes_on || !saved.context); ++i) {
-      if (!saved.projected.at(i)) attention.project(i, memory(), {}, {}, true);
+      if (!attention.restore(i)) attention.project(i, memory(), {}, true);
     }
     const Attended attended = saved.context
                                   ? Attended{saved.context, saved.softmax, saved.dropped_probs}
@@ -177,19 +196,42 @@ class Backward : Pass {
     if (!goes_on) return {};
     const Buffer grad_context = planner_.temporary_like("context gradient", attended.context);
     last.pass_back(grad_context, false);
-    const Projected gradients = attention.differentiate(attended, grad_context, wanted_, sums_);
+    const Projected gradients = attention.differentiate(attended, grad_context, wanted_);
 
     if (const int tag = tag_for(kKeys, outputs.back().side); wanted_.gradients[tag]) {
       const Buffer& own = gradients.at(outputs.size() - 1);
       const Buffer given = planner_.given("keys' gradient", tag, own.rows, own.columns, own.dtype);
       apply_pointwise(planner_, {}, given, own, own);
     }
+    attention.differentiate_heads(gradients, sums_);
     const Buffer& grad_bias = operands_.at(block).grad_first_bias;
     for (size_t i = 0; i < outputs.size(); ++i) {
       sum_rows(planner_, gradients.at(i),
-               grad_bias.part(outputs[i].first * problem_.width, gradients.at(i).columns), sums_);
+               grad_bias.part(problem_.shares_of(block).start(outputs[i].first),
+                              gradients.at(i).columns),
+               sums_);
     }
     return gradients;
+  }
+
+  Buffer through_gate(int block, LinearGradient& last, bool goes_on) {
+    const BlockOperands& operands = operands_.at(block);
+    const int64_t inner = problem_.inner_widths.at(block);
+    const Buffer& saved = saved_.at(block).product_or_slope;
+    const Buffer product = rows("product or slope", saved, 2 * inner, branch_dtype_);
+    if (!saved) apply_linear(planner_, operands.first[0], branch_input(block), product, true);
+    const Buffer hidden = last.reads_input() ? rows("hidden", {}, inner, branch_dtype_) : Buffer();
+    Buffer grad;
+    if (goes_on) {
+      grad = saved && !wanted_.spends_saved ? planner_.temporary_like("product gradient", product)
+                                            : product;
+      differentiate_gate(planner_, last, operands.inner, product, hidden, grad);
+      sum_rows(planner_, grad, operands.grad_first_bias, sums_);
+    } else {
+      apply_gate(planner_, operands.inner, product, hidden);
+    }
+    last.differentiate_weights(hidden);
+    return grad;
   }
 
   Buffer through_activation(int block, LinearGradient& last, const Buffer& grad_branch,
@@ -213,8 +255,8 @@ class Backward : Pass {
       activated.hidden = room("hidden");
       apply_pointwise(planner_, operands.inner, product, {}, activated.hidden);
     } else if (!activated.hidden && (!product || last.reads_input())) {
-      const bool gated = operands.inner.activation == Activation::kRelu;
-      activated = {room("hidden"), gated ? Buffer() : room("product or slope")};
+      const bool is_relu = operands.inner.activation == Activation::kRelu;
+      activated = {room("hidden"), is_relu ? Buffer() : room("product or slope")};
       activate_block(block, branch_input(block), activated, false, true);
     }
     last.differentiate_weights(activated.hidden);
@@ -270,7 +312,8 @@ class Backward : Pass {
     if (wanted_.gradients[kInput] || (layer_.norm_first && wants(layer_.blocks[block].norm)))
       return true;
     return std::ranges::any_of(std::span(layer_.blocks).first(block), [&](const Block& b) {
-      return wants(b.norm) || wants_before_last(b) || wants(b.last) || wants(b.scale);
+      return wants(b.norm) || wants_before_last(b) || wants(b.last) || wants(b.scale) ||
+             (b.output_norm && wants(*b.output_norm));
     });
   }
 

@@ -8,25 +8,36 @@
 namespace tileformer::layer {
 
 BlockAttention::BlockAttention(Planner& planner, const Problem& problem, int block,
-                               const BlockOperands& operands)
+                               const BlockOperands& operands, const SavedBlock& saved)
     : planner_(planner),
       problem_(problem),
+      attention_(*problem.description->blocks[block].attention()),
       operands_(operands),
+      saved_(saved),
+      shares_(problem.shares_of(block)),
       outputs_(outputs_of(problem.description->blocks[block])),
       keys_side_(outputs_.back().side),
       width_(problem.inner_widths.at(block)),
       dtype_(problem.branch_dtype()) {
-  const Attention& attention = *problem.description->blocks[block].attention();
-  const int64_t head_size = width_ / attention.heads;
+  require(
+      problem.is_tiled() || (attention_.key_heads == attention_.heads && attention_.softcap == 0),
+      "only tiled attention has fewer key heads, or a cap");
+  const int64_t head_size = width_ / attention_.heads;
   const Tokens& keys = problem.sides.at(keys_side_);
   scores_ = {.kind = problem.attention,
              .batch = problem.batch,
-             .heads = attention.heads,
+             .heads = attention_.heads,
              .queries = problem.sides[kOwn].length,
              .keys = keys.length,
-             .scale = attention.scale.value_or(1 / std::sqrt(static_cast<double>(head_size))),
-             .band = Band::causal_if(keys.causal),
-             .dropout = operands.inner.dropout};
+             .scale = attention_.scale.value_or(1 / std::sqrt(static_cast<double>(head_size))),
+             .band = {attention_.window.left, keys.causal ? 0 : attention_.window.right},
+             .dropout = operands.inner.dropout,
+             .softcap = attention_.softcap};
+  if (attention_.rotates) {
+    const auto& [rows, size, dtype] = problem.rotation;
+    cosines_ = planner.given("cosines", kCosines, rows, size, dtype);
+    sines_ = planner.given("sines", kSines, rows, size, dtype);
+  }
   // The plan never looks into these, so it need not know their sizes.
   const auto given = [&](const char* name, int tag) {
     return planner.given(name, tag, 0, 0, DType::kFloat32);
@@ -40,22 +51,52 @@ BlockAttention::BlockAttention(Planner& planner, const Problem& problem, int blo
   if (keys_side_ != kOwn) scores_.key_starts = given("starts", tag_for(kStarts, keys_side_));
 }
 
-void BlockAttention::project(int index, const Buffer& input, const Buffer& saved,
-                             const Buffer& returned, bool is_repeat) {
-  const bool tiled = problem_.is_tiled();
+void BlockAttention::project(int index, const Buffer& input, const Buffer& returned,
+                             bool is_repeat) {
   const Outputs& outputs = outputs_.at(index);
-  const Buffer by_token = tiled && saved ? saved
-                          : returned     ? returned
-                                         : temporary("qkv", input.rows, outputs.count);
-  apply_linear(planner_, operands_.first.at(index), input, by_token, is_repeat);
-  projected_.at(index) = tiled ? by_token : split_heads(by_token, saved, outputs.side);
+  const Buffer &saved = saved_.projected.at(index),
+               &before_norms = saved_.before_head_norms.at(index);
+  const Buffer by_token =
+      problem_.is_tiled() && saved ? saved
+      : returned                   ? returned
+                 : temporary("qkv", input.rows, shares_.width(outputs.first, outputs.count));
+  const Buffer product = before_norms ? before_norms : by_token;
+  apply_linear(planner_, operands_.first.at(index), input, product, is_repeat);
+  prepare(index, product, by_token, saved);
   if (returned && returned.id != by_token.id) cast_now(planner_, by_token, dtype_, returned);
 }
 
+bool BlockAttention::restore(int index) {
+  projected_.at(index) = saved_.projected.at(index);
+  const Buffer& product = saved_.before_head_norms.at(index);
+  if (product && !projected_.at(index))
+    prepare(index, product, planner_.temporary_like("qkv", product), {});
+  return static_cast<bool>(projected_.at(index));
+}
+
+void BlockAttention::prepare(int index, const Buffer& product, const Buffer& by_token,
+                             const Buffer& by_head) {
+  prepare_heads(planner_, head_steps(index), product, by_token);
+  projected_.at(index) =
+      problem_.is_tiled() ? by_token : split_heads(by_token, by_head, outputs_.at(index).side);
+}
+
+HeadSteps BlockAttention::head_steps(int index) const {
+  const Outputs& outputs = outputs_.at(index);
+  HeadSteps steps{width_ / scores_.heads, cosines_, sines_, {}};
+  for (int share = outputs.first; share < outputs.first + outputs.count; ++share) {
+    HeadSteps::Run& run = steps.runs.emplace_back();
+    run.heads = share == 0 ? attention_.heads : attention_.key_heads;
+    run.rotates = attention_.rotates && share < 2;
+    if (share < std::ssize(operands_.head_norms)) run.norm = operands_.head_norms[share];
+  }
+  return steps;
+}
+
 Attended BlockAttention::attend(Attended saved, bool for_backward) {
-  const Projected& inputs = normalised(for_backward);
+  const Projected& inputs = projected_;
   if (problem_.is_tiled()) {
-    if (!saved.context) saved.context = temporary("context", problem_.tokens(), 1);
+    if (!saved.context) saved.context = temporary("context", problem_.tokens(), width_);
     if (!saved.softmax && for_backward) {
       saved.softmax = planner_.temporary("softmax statistics", problem_.tokens() * scores_.heads,
                                          softmax_statistics_width(), DType::kFloat32);
@@ -67,7 +108,7 @@ Attended BlockAttention::attend(Attended saved, bool for_backward) {
     saved.softmax = room_for_scores("probabilities");
   if (!saved.dropped_probs && scores_.dropout)
     saved.dropped_probs = room_for_scores("dropped probabilities");
-  const Buffer by_head = temporary("context by head", inputs[0].rows, 1);
+  const Buffer by_head = temporary("context by head", inputs[0].rows, width_);
   attend_materialised(planner_, scores_, heads(inputs, by_head),
                       {saved.softmax, saved.dropped_probs});
   saved.context = merge_heads(by_head, saved.context, kOwn);
@@ -75,8 +116,8 @@ Attended BlockAttention::attend(Attended saved, bool for_backward) {
 }
 
 Projected BlockAttention::differentiate(const Attended& attended, const Buffer& grad_context,
-                                        const Wanted& wanted, VectorSums& sums) {
-  const Projected& inputs = normalised(true);
+                                        const Wanted& wanted) {
+  const Projected& inputs = projected_;
   Projected gradients;
   for (size_t i = 0; i < outputs_.size(); ++i)
     gradients.at(i) = planner_.temporary_like("qkv gradient", inputs.at(i));
@@ -91,7 +132,6 @@ Projected BlockAttention::differentiate(const Attended& attended, const Buffer& 
     }
     differentiate_tiled(planner_, scores_, heads(inputs, attended.context), attended.softmax,
                         heads(gradients, grad_context), biases);
-    differentiate_head_norms(gradients, sums);
     return gradients;
   }
   const Buffer grad_scores =
@@ -102,57 +142,20 @@ Projected BlockAttention::differentiate(const Attended& attended, const Buffer& 
   differentiate_materialised(
       planner_, scores_, heads(inputs, {}), {attended.softmax, attended.dropped_probs},
       heads(gradients, split_heads(grad_context, {}, kOwn)), {}, grad_scores);
-  differentiate_head_norms(gradients, sums);
   for (size_t i = 0; i < outputs_.size(); ++i)
     gradients.at(i) = merge_heads(gradients.at(i), {}, outputs_[i].side);
   return gradients;
 }
 
-// The norms on queries and keys are not saved, but run again.
-const Projected& BlockAttention::normalised(bool for_backward) {
-  if (normalised_[0]) return normalised_;
-  normalised_ = projected_;
-  for (size_t i = 0; i < operands_.head_norms.size(); ++i) {
-    const Buffer rows = row_for_each_head(projected_.at(i));
-    normalised_.at(i) = planner_.temporary_like("normalised heads", projected_.at(i));
-    if (for_backward) {
-      head_statistics_.at(i) = planner_.temporary("norm statistics", rows.rows,
-                                                  norm_statistics_width(), DType::kFloat32);
-    }
-    normalise(planner_, {.weights = operands_.head_norms[i].weights,
-                         .stream = rows,
-                         .y_as_stream = row_for_each_head(normalised_.at(i)),
-                         .statistics = head_statistics_.at(i)});
-  }
-  return normalised_;
-}
-
-void BlockAttention::differentiate_head_norms(Projected& gradients, VectorSums& sums) {
-  for (size_t i = 0; i < operands_.head_norms.size(); ++i) {
-    const NormOperands& norm = operands_.head_norms[i];
-    const Buffer grad_y = row_for_each_head(gradients.at(i));
-    gradients.at(i) = planner_.temporary_like("qkv gradient", gradients.at(i));
-    differentiate_norm(planner_,
-                       {.weights = norm.weights,
-                        .z = row_for_each_head(projected_.at(i)),
-                        .statistics = head_statistics_.at(i),
-                        .grad_y = grad_y,
-                        .grad_z = row_for_each_head(gradients.at(i)),
-                        .grad_weight = norm.grad_weight,
-                        .grad_bias = norm.grad_bias},
-                       sums);
+void BlockAttention::differentiate_heads(const Projected& gradients, VectorSums& sums) {
+  for (int i = 0; i < std::ssize(outputs_); ++i) {
+    layer::differentiate_heads(planner_, head_steps(i), saved_.before_head_norms.at(i),
+                               gradients.at(i), sums);
   }
 }
 
-// A head's features are neighbours, by token and by head alike.
-Buffer BlockAttention::row_for_each_head(Buffer buffer) const {
-  buffer.rows *= scores_.heads;
-  buffer.columns /= scores_.heads;
-  return buffer;
-}
-
-Buffer BlockAttention::temporary(const char* name, int64_t rows, int64_t parts) {
-  return planner_.temporary(name, rows, parts * width_, dtype_);
+Buffer BlockAttention::temporary(const char* name, int64_t rows, int64_t columns) {
+  return planner_.temporary(name, rows, columns, dtype_);
 }
 
 Buffer BlockAttention::room_for_scores(const char* name) {
@@ -162,26 +165,29 @@ Buffer BlockAttention::room_for_scores(const char* name) {
 AttentionTensors BlockAttention::heads(const Projected& projected, const Buffer& context) const {
   std::vector<Heads> all;
   for (size_t i = 0; i < outputs_.size(); ++i) {
-    for (int part = 0; part < outputs_[i].count; ++part)
-      all.push_back(heads(projected.at(i), part, outputs_[i].side));
+    const auto& [first, count, side] = outputs_[i];
+    for (int share = first; share < first + count; ++share) {
+      all.push_back(heads(projected.at(i), shares_.start(share) - shares_.start(first),
+                          share == 0 ? attention_.heads : attention_.key_heads, side));
+    }
   }
-  return {all[0], all[1], all[2], heads(context, 0, kOwn)};
+  return {all[0], all[1], all[2], heads(context, 0, attention_.heads, kOwn)};
 }
 
-Heads BlockAttention::heads(const Buffer& buffer, int part, Side side) const {
+Heads BlockAttention::heads(const Buffer& buffer, int64_t column, int64_t count, Side side) const {
   const Tokens& tokens = problem_.sides.at(side);
   const int64_t size = width_ / scores_.heads;
   if (!problem_.is_tiled()) {
-    return Heads::contiguous(buffer.from_element(part * buffer.rows * width_),
-                             {problem_.batch, scores_.heads, tokens.length, size});
+    return Heads::contiguous(buffer.from_element(column * buffer.rows),
+                             {problem_.batch, count, tokens.length, size});
   }
   // Packed tokens are a batch of one.
   const int64_t batch = problem_.packed ? 1 : problem_.batch,
                 length = problem_.packed ? tokens.count : tokens.length;
   const bool by_batch = problem_.packed || problem_.description->batch_first;
   return {
-      buffer.from_element(part * width_),
-      {batch, scores_.heads, length, size},
+      buffer.from_element(column),
+      {batch, count, length, size},
       {buffer.columns * (by_batch ? length : 1), size, buffer.columns * (by_batch ? 1 : batch)}};
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "layer/operands.h"
+#include "layer/steps/heads.h"
 
 namespace tileformer::layer {
 
@@ -16,33 +17,35 @@ struct Attended {
 
 class BlockAttention {
  public:
-  BlockAttention(Planner& planner, const Problem& problem, int block,
-                 const BlockOperands& operands);
+  BlockAttention(Planner& planner, const Problem& problem, int block, const BlockOperands& operands,
+                 const SavedBlock& saved);
 
-  // Gives it those of `outputs_of(block)` that are there already.
-  void take(const Projected& saved) { projected_ = saved; }
+  // Computes one of `outputs_of(block)`, with the heads' norms and rotation: where it is saved, or
+  // else into a temporary; and by token into `returned`, if that is present.
+  void project(int index, const Buffer& input, const Buffer& returned, bool is_repeat);
 
-  // Or computes one: into `saved`, or else a temporary; and by token into `returned`, if present.
-  void project(int index, const Buffer& input, const Buffer& saved, const Buffer& returned,
-               bool is_repeat);
+  // Or, in a backward, gets it from what is saved, if it can.
+  bool restore(int index);
 
-  // Likewise, for each of the results that is needed.
+  // Into `saved`, or else temporaries, for each of the results that is needed.
   Attended attend(Attended saved, bool for_backward);
 
-  // Returns the gradients of the projections, by token. Those of the masks, or else the scores',
+  // Returns the gradients of attention's inputs, by token. Those of the masks, or else the scores',
   // are results.
   Projected differentiate(const Attended& attended, const Buffer& grad_context,
-                          const Wanted& wanted, VectorSums& sums);
+                          const Wanted& wanted);
+
+  // Takes those on through the heads' rotation and norms, in place.
+  void differentiate_heads(const Projected& gradients, VectorSums& sums);
 
  private:
-  const Projected& normalised(bool for_backward);
-  void differentiate_head_norms(Projected& gradients, VectorSums& sums);
-  Buffer row_for_each_head(Buffer buffer) const;
+  HeadSteps head_steps(int index) const;
+  void prepare(int index, const Buffer& product, const Buffer& by_token, const Buffer& by_head);
 
-  Buffer temporary(const char* name, int64_t rows, int64_t parts);
+  Buffer temporary(const char* name, int64_t rows, int64_t columns);
   Buffer room_for_scores(const char* name);
   AttentionTensors heads(const Projected& projected, const Buffer& context) const;
-  Heads heads(const Buffer& buffer, int part, Side side) const;
+  Heads heads(const Buffer& buffer, int64_t column, int64_t count, Side side) const;
   Buffer split_heads(const Buffer& by_token, Buffer by_head, Side side);
   Buffer merge_heads(const Buffer& by_head, Buffer by_token, Side side);
   void transform(const Buffer& source, const Buffer& target, Side side, bool to_heads);
@@ -50,15 +53,18 @@ class BlockAttention {
 
   Planner& planner_;
   const Problem& problem_;
+  const Attention& attention_;
   const BlockOperands& operands_;
+  const SavedBlock& saved_;
+  Shares shares_;
   std::vector<Outputs> outputs_;
   Side keys_side_;
-  int64_t width_;  // of all heads
+  int64_t width_;  // of all the query's heads
   DType dtype_;
   Scores scores_;
   Projected projected_;
-  Projected normalised_;
-  std::array<Buffer, 2> head_statistics_;
+  Buffer cosines_;
+  Buffer sines_;
 };
 
 }  // namespace tileformer::layer

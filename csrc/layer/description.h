@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "common/activation.h"
+#include "common/score_mask.h"
+#include "kernels/norm/norm_kind.h"
 
 namespace tileformer::layer {
 
@@ -31,7 +33,7 @@ struct Adapter {
   int site;
 };
 
-// One or several weights of one shape on one input, whose outputs lie side by side.
+// One or several weights on one input, whose outputs lie side by side.
 struct Projection {
   std::vector<int> weights;
   std::vector<std::optional<int>> biases;  // one for each, or empty if none has one
@@ -55,17 +57,25 @@ struct Norm {
   std::optional<int> weight;
   std::optional<int> bias;
   double eps;
+  NormKind kind;
+  double weight_offset;
 };
 
 struct Attention {
   int64_t heads;
   std::optional<double> scale;
-  bool cross = false;
+  bool cross;
+  int64_t key_heads;
+  std::optional<int64_t> head_size;  // if the heads do not add up to the layer's width
+  bool rotates;
+  double softcap;
+  Band window;
   std::vector<Norm> head_norms;  // none, or the queries' and the keys'
 };
 
 struct FeedForward {
   Activation activation;
+  bool gated;
 };
 
 // stream + drop_path(scale * dropout(last(inner(first(x))))), with a norm on x or on that sum.
@@ -78,9 +88,11 @@ struct Block {
   double dropout;
   std::optional<int> scale;
   double drop_path;
+  std::optional<Norm> output_norm;  // on what `last` gives
 
   const Attention* attention() const { return std::get_if<Attention>(&inner); }
   bool is_cross() const { return attention() != nullptr && attention()->cross; }
+  bool is_gated() const { return attention() == nullptr && std::get<FeedForward>(inner).gated; }
   bool is_scaled() const { return scale || drop_path != 0; }
   bool is_adapted() const { return !first.adapters.empty() || !last.adapters.empty(); }
 };

@@ -28,7 +28,7 @@ class Forward : Pass {
     to_stream.finish();
     prepare_operands(to_branch, nullptr);
     layer_.norm_first ? norms_before(stream) : norms_after(stream, operand);
-    return std::move(planner_).finish(saves_);
+    return finish(saves_);
   }
 
  private:
@@ -108,9 +108,10 @@ class Forward : Pass {
 
   bool try_join_in_gemm(const Branch& branch, const Buffer& stream, const Buffer& sum,
                         int64_t spared_bytes) {
+    const Block& block = layer_.blocks[branch.block];
     const BlockOperands& operands = operands_.at(branch.block);
-    return !branch.product && operands.last.bundles.empty() &&
-           !layer_.blocks[branch.block].is_scaled() &&
+    return !branch.product && operands.last.bundles.empty() && !block.is_scaled() &&
+           !block.output_norm &&
            try_project_and_join(planner_, branch.last_input, operands.last.weight(), operands.join,
                                 stream, sum, spared_bytes);
   }
@@ -119,7 +120,13 @@ class Forward : Pass {
     if (branch.product) return branch.product;
     const Buffer product = branch_rows("branch", saved_.at(branch.block).branch);
     apply_linear(planner_, operands_.at(branch.block).last, branch.last_input, product);
-    return product;
+    if (!layer_.blocks[branch.block].output_norm) return product;
+    const Buffer normalised = branch_rows("normalised branch");
+    normalise(planner_, {.weights = operands_.at(branch.block).output_norm.weights,
+                         .stream = product,
+                         .y_as_stream = normalised,
+                         .statistics = saved_.at(branch.block).branch_statistics});
+    return normalised;
   }
 
   Branch branch(int block, const Buffer& input) {
@@ -132,6 +139,12 @@ class Forward : Pass {
     }
     const Buffer hidden =
         rows("hidden", saved.hidden, problem_.inner_widths.at(block), branch_dtype_);
+    if (layer_.blocks[block].is_gated()) {
+      const BlockOperands& operands = operands_.at(block);
+      project_and_gate(planner_, operands.first[0], input, operands.inner, saved.product_or_slope,
+                       hidden);
+      return {block, hidden};
+    }
     // Unless it is saved, the backward needs the product to work it out again.
     const bool keeps_product = !saved.hidden && layer_.blocks[block].last.learns();
     activate_block(block, input, {hidden, saved.product_or_slope}, keeps_product, false);
@@ -141,18 +154,17 @@ class Forward : Pass {
   Buffer attend(int block, const Buffer& input) {
     const SavedBlock& saved = saved_.at(block);
     const std::vector<Outputs> outputs = outputs_of(layer_.blocks[block]);
-    require(!problem_.returns_keys || outputs.back().count > 1,
-            "keys that have a norm cannot be returned");
-    BlockAttention attention(planner_, problem_, block, operands_.at(block));
+    BlockAttention attention(planner_, problem_, block, operands_.at(block), saved);
     for (int i = 0; i < std::ssize(outputs); ++i) {
       const Side side = outputs[i].side;
       const Buffer source = side == kOwn ? input : memory();
       const Buffer returned =
           problem_.returns_keys && i + 1 == std::ssize(outputs)
               ? planner_.result("keys", tag_for(kKeys, side), source.rows,
-                                outputs[i].count * problem_.width, branch_dtype_)
+                                problem_.shares_of(block).width(outputs[i].first, outputs[i].count),
+                                branch_dtype_)
               : Buffer();
-      attention.project(i, source, saved.projected.at(i), returned, false);
+      attention.project(i, source, returned, false);
     }
     return attention.attend({saved.context, saved.softmax, saved.dropped_probs}, false).context;
   }

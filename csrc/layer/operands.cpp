@@ -20,31 +20,39 @@ class Declaration {
   BlockOperands of_block(int index, const SavedBlock& saved) {
     const Block& block = problem_.description->blocks[index];
     const Attention* attention = block.attention();
-    const int64_t width = problem_.width, outputs = problem_.outputs_of_first(index);
+    const int64_t width = problem_.width, inner = problem_.inner_widths.at(index);
+    const Shares shares = problem_.shares_of(index);
     const std::vector<Outputs> groups = outputs_of(block);
     BlockOperands operands{
         .norm = norm(block.norm, width),
-        .first = linears(block.first, groups, saved.first_weight, outputs, width),
+        .first = linears(block.first, shares, groups, saved.first_weight, width),
         .inner = {.dropout = Planner::dropout(inner_site(index), block.inner_dropout, seeds_)},
-        .last = linears(block.last, {{0, 1, 1, kOwn}}, saved.last_weight, width,
-                        problem_.inner_widths.at(index))[0],
+        .last = linears(block.last, {width}, {Outputs{}}, saved.last_weight, inner)[0],
         .join = join(index),
-        .grad_first_bias = vector_gradient(block.first.present_biases(), outputs),
+        .grad_first_bias = vector_gradient(block.first.present_biases(), shares.total()),
         .grad_last_bias = vector_gradient(block.last.present_biases(), width),
         .grad_scale = vector_gradient(block.scale, width)};
     operands.last.reduced = saved.last_reduced;
+    if (block.output_norm) {
+      operands.output_norm = norm(*block.output_norm, width);
+      operands.grad_normalised_bias = std::exchange(operands.grad_last_bias, {});
+      if (is_forward()) add_biases(operands.last, block.last, {width}, {});
+    }
+    const bool gemm_adds_bias = attention != nullptr || block.is_gated();
     for (size_t i = 0; i < groups.size(); ++i) {
       operands.first[i].reduced = saved.first_reduced.at(i);
-      if (attention != nullptr && (is_forward() || !saved.projected.at(i)))
-        add_biases(operands.first[i], block.first, groups[i], outputs);
+      const bool is_saved =
+          saved.projected.at(i) || saved.before_head_norms.at(i) || saved.product_or_slope;
+      if (gemm_adds_bias && (is_forward() || !is_saved))
+        add_biases(operands.first[i], block.first, shares, groups[i]);
     }
     if (attention == nullptr) {
-      operands.inner.bias = pointwise_bias(block.first, outputs);
+      if (!gemm_adds_bias) operands.inner.bias = pointwise_bias(block.first, inner);
       operands.inner.activation = std::get<FeedForward>(block.inner).activation;
       return operands;
     }
     for (const Norm& head_norm : attention->head_norms)
-      operands.head_norms.push_back(norm(head_norm, width / attention->heads));
+      operands.head_norms.push_back(norm(head_norm, inner / attention->heads));
     return operands;
   }
 
@@ -52,7 +60,11 @@ class Declaration {
   bool is_forward() const { return wanted_ == nullptr; }
 
   NormOperands norm(const Norm& norm, int64_t size) {
-    return {{given_vector(norm.weight, size), given_vector(norm.bias, size), norm.eps},
+    return {{.weight = given_vector(norm.weight, size),
+             .bias = given_vector(norm.bias, size),
+             .eps = norm.eps,
+             .kind = norm.kind,
+             .weight_offset = norm.weight ? norm.weight_offset : 0},
             vector_gradient(norm.weight, size),
             vector_gradient(norm.bias, size)};
   }
@@ -62,60 +74,72 @@ class Declaration {
     require(block.drop_path == 0 || !problem_.packed, "drop path takes no packed tokens");
     const int64_t run = problem_.description->batch_first ? problem_.sides[kOwn].length : 1;
     // The scale's gradient needs the branch with its bias.
-    return {
-        .bias = is_forward() || block.scale ? pointwise_bias(block.last, problem_.width) : Buffer(),
-        .dropout = Planner::dropout(join_site(index), block.dropout, seeds_),
-        .scale = given_vector(block.scale, problem_.width),
-        .drop_path = Planner::dropout(path_site(index), block.drop_path, seeds_),
-        .rows_in_a_run = run,
-        .sequences = problem_.batch};
+    const bool has_bias = !block.output_norm && (is_forward() || block.scale);
+    return {.bias = has_bias ? pointwise_bias(block.last, problem_.width) : Buffer(),
+            .dropout = Planner::dropout(join_site(index), block.dropout, seeds_),
+            .scale = given_vector(block.scale, problem_.width),
+            .drop_path = Planner::dropout(path_site(index), block.drop_path, seeds_),
+            .rows_in_a_run = run,
+            .sequences = problem_.batch};
   }
 
-  std::vector<Linear> linears(const Projection& projection, const std::vector<Outputs>& groups,
-                              const Buffer& saved, int64_t outputs, int64_t inputs) {
-    const std::vector<Buffer> matrices = weights(projection, saved, outputs, inputs);
-    const Buffer gradient = weight_gradient(projection, outputs, inputs);
+  std::vector<Linear> linears(const Projection& projection, const Shares& shares,
+                              const std::vector<Outputs>& groups, const Buffer& saved,
+                              int64_t inputs) {
+    const std::vector<Buffer> matrices = weights(projection, shares, saved, inputs);
+    const Buffer gradient = weight_gradient(projection, shares.total(), inputs);
     std::vector<Linear> all;
     for (const Outputs& group : groups) {
-      const int64_t each = outputs / group.shares, first = group.first * each;
+      const int64_t first = shares.start(group.first),
+                    rows = shares.width(group.first, group.count);
       Linear& linear = all.emplace_back();
       if (matrices.size() == 1) {
-        linear.parts.push_back({{matrices[0].part(first, group.count * each)}});
+        linear.parts.push_back({{matrices[0].part(first, rows)}});
       } else {
         for (int i = 0; i < group.count; ++i) linear.parts.push_back({{matrices[group.first + i]}});
       }
-      linear.bundles = bundles(projection, group, outputs, inputs);
-      linear.grad_weight = groups.size() == 1 ? gradient : gradient.part(first, group.count * each);
+      linear.bundles = bundles(projection, shares, group, inputs);
+      linear.grad_weight = groups.size() == 1 ? gradient : gradient.part(first, rows);
       linear.transposes_gradient = projection.transposed;
     }
     return all;
   }
 
-  // One matrix. But beside adapters, several that need no cast stay where they are.
-  std::vector<Buffer> weights(const Projection& projection, const Buffer& saved, int64_t outputs,
-                              int64_t inputs) {
+  // One matrix, unless several stay where they are.
+  std::vector<Buffer> weights(const Projection& projection, const Shares& shares,
+                              const Buffer& saved, int64_t inputs) {
     if (saved && !is_forward()) return {saved};
-    if (projection.transposed)
-      return {casts_.transposed(given("weight", projection.weights[0], inputs, outputs), saved)};
+    if (projection.transposed) {
+      return {
+          casts_.transposed(given("weight", projection.weights[0], inputs, shares.total()), saved)};
+    }
     std::vector<Buffer> parts;
     parts.reserve(projection.weights.size());
-    for (const int weight : projection.weights)
-      parts.push_back(given("weight", weight, outputs / std::ssize(projection.weights), inputs));
+    for (int part = 0; const int weight : projection.weights)
+      parts.push_back(given("weight", weight, shares.of_weight(projection, part++), inputs));
     const bool stay =
-        !projection.adapters.empty() &&
+        prefers_parts(projection, shares) &&
         std::ranges::all_of(parts, [&](const Buffer& p) { return p.dtype == dtype_; });
     return stay ? parts : std::vector{casts_.joined(parts, saved)};
   }
 
-  std::vector<AdapterBundle> bundles(const Projection& projection, const Outputs& group,
-                                     int64_t outputs, int64_t inputs) {
+  // Weights beside adapters are never copied. A gate's pair is read in place by its 16-bit forward,
+  // and in the backward a second GEMM goes over the input's gradient where a copy would go over
+  // them.
+  bool prefers_parts(const Projection& projection, const Shares& shares) const {
+    const bool is_pair = projection.weights.size() == 2 && dtype_ != DType::kFloat32;
+    return !projection.adapters.empty() ||
+           (is_pair && (is_forward() || shares.total() > problem_.tokens()));
+  }
+
+  std::vector<AdapterBundle> bundles(const Projection& projection, const Shares& shares,
+                                     const Outputs& group, int64_t inputs) {
     std::vector<std::vector<const Adapter*>> alike(1);  // the first have no dropout
     for (const Adapter& adapter : projection.adapters) {
       if (group.has(projection, adapter.part))
         (adapter.dropout == 0 ? alike.front() : alike.emplace_back()).push_back(&adapter);
     }
     std::vector<AdapterBundle> all;
-    const int64_t each = outputs / std::ssize(projection.weights);
     for (const std::vector<const Adapter*>& adapters : alike) {
       if (adapters.empty()) continue;
       AdapterBundle& bundle = all.emplace_back();
@@ -127,11 +151,12 @@ class Declaration {
       std::vector<Buffer> downs;
       int64_t ranks = 0;
       for (const Adapter* adapter : adapters) {
+        const int64_t each = shares.of_weight(projection, adapter->part);
         const Buffer up = given("adapter", adapter->up, each, adapter->rank);
         downs.push_back(given("adapter", adapter->down, adapter->rank, inputs));
         bundle.members.push_back(
             {.first_rank = std::exchange(ranks, ranks + adapter->rank),
-             .first_output = (adapter->part - group.first) * each,
+             .first_output = shares.start(adapter->part) - shares.start(group.first),
              .up = casts_.of(up),
              .scale = adapter->scale,
              .up_in_float32 = is_wide ? cast_now(planner_, up, DType::kFloat32) : Buffer(),
@@ -144,17 +169,18 @@ class Declaration {
   }
 
   // A GEMM takes its bias in its own type.
-  void add_biases(Linear& linear, const Projection& projection, const Outputs& group,
-                  int64_t outputs) {
+  void add_biases(Linear& linear, const Projection& projection, const Shares& shares,
+                  const Outputs& group) {
     if (projection.biases.empty()) return;
-    const int64_t each = outputs / group.shares;
     if (projection.biases.size() == 1) {
-      const Buffer whole = given_vector(projection.biases[0], outputs);
-      linear.parts[0].bias = casts_.of(whole.part(group.first * each, group.count * each));
+      const Buffer whole = given_vector(projection.biases[0], shares.total());
+      linear.parts[0].bias =
+          casts_.of(whole.part(shares.start(group.first), shares.width(group.first, group.count)));
       return;
     }
     std::vector<Buffer> biases;
     for (int i = 0; i < group.count; ++i) {
+      const int64_t each = shares.width(group.first + i);
       const Buffer bias = given_vector(projection.biases[group.first + i], each);
       biases.push_back(bias ? bias : Buffer{.rows = each, .columns = 1});
     }

@@ -6,22 +6,18 @@
 
 namespace tileformer::layer {
 
-struct NormOperands {
-  NormWeights weights;
-  Buffer grad_weight;
-  Buffer grad_bias;
-};
-
 // The weights are in the branch's dtype, and [outputs, inputs].
 struct BlockOperands {
   NormOperands norm;
-  std::vector<Linear> first;  // for each of `outputs_of(block)`; only attention's have a bias
-  Pointwise inner;            // a feed-forward branch's bias and activation, and either's dropout
+  std::vector<Linear> first;  // for each of `outputs_of(block)`; a plain feed-forward's has no bias
+  Pointwise inner;            // that bias and the activation, and any branch's dropout
   std::vector<NormOperands> head_norms;
-  Linear last;
+  Linear last;  // it has a bias only before `output_norm`
+  NormOperands output_norm;
   Pointwise join;  // the last projection's bias, and all else before the sum
   Buffer grad_first_bias;
-  Buffer grad_last_bias;
+  Buffer grad_last_bias;  // by whether it comes in the join, or before `output_norm`
+  Buffer grad_normalised_bias;
   Buffer grad_scale;
 };
 

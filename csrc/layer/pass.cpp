@@ -1,5 +1,7 @@
 #include "layer/pass.h"
 
+#include "tuning/host.h"
+
 namespace tileformer::layer {
 
 Pass::Pass(const Problem& problem)
@@ -20,6 +22,12 @@ void Pass::prepare_operands(Casts& casts, const Wanted* wanted) {
     }
   }
   split_ahead(planner_, in_gemms, wanted == nullptr, problem_.tokens());
+}
+
+Plan Pass::finish(bool is_training) {
+  const bool has_many_steps = std::ranges::any_of(
+      layer_.blocks, [](const Block& block) { return block.is_adapted() || block.is_cross(); });
+  return std::move(planner_).finish(is_training, has_many_steps ? tuning::kHostLoadOfManySteps : 1);
 }
 
 bool Pass::is_narrow(int block) const {

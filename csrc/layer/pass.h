@@ -2,6 +2,7 @@
 #pragma once
 
 #include "layer/operands.h"
+#include "layer/steps/gate.h"
 #include "layer/steps/narrow_block.h"
 #include "layer/steps/projections.h"
 
@@ -13,6 +14,8 @@ class Pass {
 
   // Fills `operands_`, and finishes `casts`. `wanted` is null in a forward.
   void prepare_operands(Casts& casts, const Wanted* wanted);
+
+  Plan finish(bool is_training);
 
   int block_count() const { return static_cast<int>(layer_.blocks.size()); }
   bool attends(int block) const { return layer_.blocks[block].attention() != nullptr; }

@@ -52,7 +52,8 @@ class Planner {
 
   void add(const char* name, std::function<void(Launcher&)> run);
 
-  Plan finish(bool is_training = false) &&;
+  // `host_load` is the host's work for each byte, as a multiple of a plain layer's.
+  Plan finish(bool is_training = false, int host_load = 1) &&;
 
  private:
   Gpu gpu_;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <numeric>
 #include <optional>
 
 #include "layer/description.h"
@@ -27,7 +28,9 @@ enum Tag : uint8_t {
   kKeys = kStarts + kSideCount,              // by side: those that are returned, or their gradient
   kScoreGradient = kKeys + kSideCount,       // by side: materialised attention's, for the masks'
   kFirstMask = kScoreGradient + kSideCount,  // or its gradient
-  kMemory = kFirstMask + kSideCount * kMaskCount,  // likewise
+  kCosines = kFirstMask + kSideCount * kMaskCount,
+  kSines,
+  kMemory,  // or its gradient
   kTagCount
 };
 
@@ -45,29 +48,56 @@ struct Tokens {
   bool operator==(const Tokens&) const = default;
 };
 
-// What one GEMM of a block's first projection gives, as `count` of its equal shares from `first`.
+// The widths of what a projection gives side by side: the query, the key and the value; a gate and
+// its other half; or just one. It has one weight for all of these, or one for each.
+class Shares {
+ public:
+  Shares(std::initializer_list<int64_t> widths) {
+    std::partial_sum(widths.begin(), widths.end(), starts_.begin() + 1);
+    total_ = starts_.at(widths.size());
+  }
+
+  int64_t start(int share) const { return starts_.at(share); }
+  int64_t width(int first, int count = 1) const { return start(first + count) - start(first); }
+  int64_t total() const { return total_; }
+
+  int64_t of_weight(const Projection& projection, int part) const {
+    return projection.weights.size() == 1 ? total_ : width(part);
+  }
+
+ private:
+  std::array<int64_t, 4> starts_{};
+  int64_t total_;
+};
+
+// What one GEMM of a projection gives: `count` of its shares from `first`.
 struct Outputs {
-  int first;
-  int count;
-  int shares;  // three for attention
-  Side side;
+  int first = 0;
+  int count = 1;
+  Side side = kOwn;
 
   bool has(const Projection& projection, int part) const {
     return projection.weights.size() == 1 || (part >= first && part < first + count);
   }
 };
 
-constexpr int kMostOutputs = 3;
+constexpr int kMostOutputs = 2;
 
-// Queries, keys and values come together, unless their inputs differ or a norm needs them apart.
+// Of its first projection. They come together, unless their inputs differ.
 inline std::vector<Outputs> outputs_of(const Block& block) {
-  const Attention* attention = block.attention();
-  if (attention == nullptr) return {{0, 1, 1, kOwn}};
-  const Side side = side_of(block);
-  if (!attention->head_norms.empty()) return {{0, 1, 3, kOwn}, {1, 1, 3, side}, {2, 1, 3, side}};
-  if (attention->cross) return {{0, 1, 3, kOwn}, {1, 2, 3, side}};
-  return {{0, 3, 3, kOwn}};
+  if (block.attention() == nullptr) return {{0, block.is_gated() ? 2 : 1, kOwn}};
+  if (block.is_cross()) return {{0, 1, kOwn}, {1, 2, kOfMemory}};
+  return {{0, 3, kOwn}};
 }
+
+// Of the cosines, and of the sines.
+struct RotationShape {
+  int64_t rows = 0;
+  int64_t size = 0;
+  DType dtype = DType::kFloat32;
+
+  bool operator==(const RotationShape&) const = default;
+};
 
 struct Problem {
   int64_t batch = 0;
@@ -81,6 +111,7 @@ struct Problem {
   AttentionKind attention = AttentionKind::kMaterialised;
   bool returns_keys = false;  // each attention's last outputs, which hold its keys and values
   Gpu gpu;
+  RotationShape rotation;
 
   int64_t tokens() const { return sides[kOwn].count; }
   DType input_dtype() const { return sides[kOwn].dtype; }
@@ -102,14 +133,21 @@ struct Problem {
   bool is_tiled() const { return attention != AttentionKind::kMaterialised; }
 
   // Of a block's first projection.
-  int64_t outputs_of_first(int block) const {
-    return inner_widths.at(block) * (description->blocks[block].attention() != nullptr ? 3 : 1);
+  Shares shares_of(int index) const {
+    const Block& block = description->blocks[index];
+    const int64_t inner = inner_widths.at(index);
+    if (const Attention* attention = block.attention()) {
+      const int64_t keys = inner / attention->heads * attention->key_heads;
+      return {inner, keys, keys};
+    }
+    return block.is_gated() ? Shares{inner, inner} : Shares{inner};
   }
 
   bool operator==(const Problem&) const = default;
 };
 
-// A layer's `count` arguments are its input, its tensors, and these: the masks and the memory.
+// A layer's `count` arguments are its input, its tensors, and these: the masks, the rotation
+// and the memory.
 constexpr size_t kExtraCount = kTagCount - kFirstMask;
 
 constexpr size_t tag_of_argument(size_t index, size_t count) {

@@ -68,21 +68,28 @@ class Candidates {
     }
     if (!norm_first) add(norm_input);
     add({"norm statistics", &saved.norm_statistics, norm_statistics_width(), DType::kFloat32});
-    if (block.scale) add({"branch", &saved.branch, p_.width, branch_});
-    add_cast(block.first, &saved.first_weight, p_.outputs_of_first(index), p_.width);
+    if (block.scale || block.output_norm) add({"branch", &saved.branch, p_.width, branch_});
+    if (block.output_norm)
+      add({"norm statistics", &saved.branch_statistics, norm_statistics_width(), DType::kFloat32});
+    add_cast(block.first, &saved.first_weight, p_.shares_of(index).total(), p_.width);
     add_cast(block.last, &saved.last_weight, p_.width, inner);
     const std::vector<Outputs> outputs = outputs_of(block);
     for (size_t i = 0; i < outputs.size(); ++i)
       add_reduced(block.first, outputs[i], &saved.first_reduced.at(i));
-    add_reduced(block.last, {0, 1, 1, kOwn}, &saved.last_reduced);
+    add_reduced(block.last, {}, &saved.last_reduced);
 
-    if (block.attention() != nullptr) return add_attention(block, inner, saved);
-    const bool gated = std::get<FeedForward>(block.inner).activation == Activation::kRelu;
+    if (block.attention() != nullptr) return add_attention(block, p_.shares_of(index), saved);
+    // The pass that goes back through a gate has all it needs to write the hidden activations
+    // again.
+    if (block.is_gated())
+      return add({"product or slope", &saved.product_or_slope, 2 * inner, branch_,
+                  Recomputed::kByProjection});
+    const bool is_relu = std::get<FeedForward>(block.inner).activation == Activation::kRelu;
     if (narrow) {
-      if (gated) add({"gates", &saved.gates, gate_words(inner), DType::kFloat32});
+      if (is_relu) add({"gates", &saved.gates, gate_words(inner), DType::kFloat32});
       return;
     }
-    if (gated) return add({"hidden", &saved.hidden, inner, branch_, Recomputed::kByProjection});
+    if (is_relu) return add({"hidden", &saved.hidden, inner, branch_, Recomputed::kByProjection});
     if (block.last.learns()) add({"hidden", &saved.hidden, inner, branch_, Recomputed::kCheaply});
     add({"product or slope", &saved.product_or_slope, inner, branch_, Recomputed::kByProjection});
   }
@@ -104,16 +111,21 @@ class Candidates {
            outputs.side});
   }
 
-  void add_attention(const Block& block, int64_t inner, SavedBlock& saved) {
+  void add_attention(const Block& block, const Shares& shares, SavedBlock& saved) {
     // Whatever their share, the scores and the memory's keys outgrow the rest at some length.
     const Recomputed results = p_.is_tiled() ? Recomputed::kByAttention : Recomputed::kCheaply;
-    Buffer* slot = saved.projected.data();
-    for (const Outputs& outputs : outputs_of(block)) {
-      add({"qkv", slot++, outputs.count * inner, branch_,
-           outputs.side == kOwn ? Recomputed::kNever : Recomputed::kCheaply,
-           p_.is_tiled() ? Rows::kTokens : Rows::kPositions, 1, outputs.side});
+    const bool has_norms = !block.attention()->head_norms.empty();
+    for (size_t i = 0; const auto& [first, count, side] : outputs_of(block)) {
+      const int64_t columns = shares.width(first, count);
+      if (has_norms) {
+        add({"qkv before its norms", &saved.before_head_norms.at(i), columns, branch_,
+             Recomputed::kNever, Rows::kTokens, 1, side});
+      }
+      add({"qkv", &saved.projected.at(i++), columns, branch_,
+           side == kOwn && !has_norms ? Recomputed::kNever : Recomputed::kCheaply,
+           p_.is_tiled() ? Rows::kTokens : Rows::kPositions, 1, side});
     }
-    add({"context", &saved.context, inner, branch_, results});
+    add({"context", &saved.context, shares.width(0), branch_, results});
     const int64_t heads = block.attention()->heads;
     if (p_.is_tiled()) {
       return add({"softmax statistics", &saved.softmax, softmax_statistics_width(), DType::kFloat32,
@@ -169,7 +181,8 @@ Buffer shape_of(const Candidate& c, const Problem& p) {
 
 bool suits_narrow_kernels(const Problem& problem, int block) {
   const Block& b = problem.description->blocks[block];
-  return b.attention() == nullptr && !b.is_adapted() && !b.first.transposed && !b.last.transposed &&
+  return b.attention() == nullptr && !b.is_gated() && !b.output_norm && !b.is_adapted() &&
+         !b.first.transposed && !b.last.transposed &&
          is_narrow(problem.gpu, problem.branch_dtype(), problem.width,
                    problem.inner_widths.at(block));
 }

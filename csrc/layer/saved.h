@@ -19,14 +19,16 @@ struct SavedBlock {
   Buffer norm_statistics;
   Projected first_reduced;  // these two are as in Linear
   Buffer last_reduced;
-  Projected projected;  // attention's: by token, or if it is materialised by head
+  Projected projected;          // attention's inputs: by token, or if it is materialised by head
+  Projected before_head_norms;  // by token
   Buffer context;
   Buffer softmax;  // the statistics, or the probabilities
   Buffer dropped_probs;
   Buffer hidden;
   Buffer product_or_slope;
   Buffer gates;
-  Buffer branch;  // before its bias, for a scale's gradient
+  Buffer branch;  // for a scale's gradient, before its bias; or for a norm's, after it
+  Buffer branch_statistics;
 };
 
 using Saved = std::array<SavedBlock, kMostBlocks>;

@@ -7,10 +7,6 @@
 namespace tileformer {
 namespace {
 
-int bound_of(int64_t reach) {
-  return reach < 0 || reach > Band::kUnbounded ? Band::kUnbounded : static_cast<int>(reach);
-}
-
 class AttentionCall {
  public:
   AttentionCall(const AttentionInputs& inputs, const AttentionOptions& options)
@@ -39,7 +35,7 @@ class AttentionCall {
                .queries = sizes_[2],
                .keys = sizes_[3],
                .scale = options.scale,
-               .band = {bound_of(options.left), bound_of(options.right), options.aligns_last},
+               .band = {band_reach(options.left), band_reach(options.right), options.aligns_last},
                .dropout = op_.dropout(0, options.dropout, inputs[kAttentionSeed]),
                .softcap = options.softcap,
                .sinks = op_.raw(sinks, at::kFloat),

@@ -5,6 +5,11 @@
 
 namespace tileformer {
 
+// From Python's form, in which -1 is no bound.
+inline int band_reach(int64_t reach) {
+  return reach < 0 || reach > Band::kUnbounded ? Band::kUnbounded : static_cast<int>(reach);
+}
+
 struct AttentionOptions {
   layer::AttentionKind kind = layer::AttentionKind::kMaterialised;
   double scale = 1;

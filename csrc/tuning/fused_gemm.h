@@ -16,6 +16,10 @@ inline bool fused_activation_is_faster(const hopper::GemmOperands& p) {
   return fused_tiles(p.m, p.n) >= 64;
 }
 
+inline bool fused_gate_is_faster(const hopper::GemmOperands& p, bool is_backward) {
+  return fused_tiles(p.m, is_backward ? p.n : 2 * p.n) >= 64;
+}
+
 // Here the sum is long and the pass cheap, so a last round of tiles that leaves multiprocessors
 // idle can cost more than is saved. `spared_bytes` is what other kernels no longer move for each
 // output. Both estimates are in microseconds.

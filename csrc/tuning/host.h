@@ -12,6 +12,10 @@ constexpr int kRunsBeforeCapture = 2;
 // One allocation for a pass's temporaries may raise the pass's peak by one part in so many.
 constexpr int kPoolingTolerance = 50;
 
+// A layer with adapters or cross-attention has more modules and more small launches. So the host
+// bounds it up to this many times the bytes.
+constexpr int kHostLoadOfManySteps = 3;
+
 // Attention ends most evenly with its short sequences last. More than these even out by themselves.
 constexpr size_t kMostSortedSequences = 512;
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.layers import PRECISIONS
-from support.plans import can_pack, can_return_keys, inner_widths, random_description
+from support.plans import attention_kinds, can_pack, has_cap, inner_widths, random_description
 from tileformer import _C
 from tileformer._blocks.description import (
     Block,
@@ -31,13 +31,15 @@ def random_case(seed, capability):
     description, shapes = random_description(draw, width, heads, draw.choice([13, 512, 4 * width]))
     dtype, autocast = draw.choice([*PRECISIONS.values()])
     has_hopper = capability == 90 and (autocast or dtype) != torch.float32
-    kind = draw.choice(["portable", "materialised", *["hopper"] * 2 * has_hopper])
+    kind = draw.choice(attention_kinds(description, has_hopper))
     lengths = length, draw.choice([length, 5, 1500])
-    causal, returns_keys = draw.random() < 0.3, can_return_keys(description) and draw.random() < 0.3
+    causal, returns_keys = draw.random() < 0.3, draw.random() < 0.3
     options = _C.LayerOptions(kind, causal, False, False, autocast, returns_keys, lengths)
     packed = [n + (batch - 1) * n // 2 for n in lengths]
     packed = draw.choice([None, None, packed]) if can_pack(description) else None
-    masks = draw.randint(1 if packed and kind == "materialised" else 0, 2)
+    masks = draw.randint(1 if packed and kind == "materialised" else 0, 2) * (
+        not has_cap(description)
+    )
     dtypes = dict.fromkeys(shapes, dtype)
     for adapter in adapters(description) if draw.random() < 0.5 else ():
         dtypes[adapter.down] = dtypes[adapter.up] = torch.float32
@@ -52,7 +54,7 @@ def random_case(seed, capability):
     wanted += [
         s in sides and masks > m and draw.random() < share / 2 for s in (0, 1) for m in (0, 1)
     ]
-    wanted += [True in sides and draw.random() < share]
+    wanted += [False, False, True in sides and draw.random() < share]
     return description, problem, wanted, (batch, lengths, packed)
 
 
@@ -161,7 +163,7 @@ def test_frozen_weights_cost_neither_saved_bytes_nor_products(norm_first):
         problem = _C.Problem(
             text, (8, 512, 0, 768), [3072], dtype, [dtype] * 2, options, 90, 132, 0, None
         )
-        steps = problem.plan_backward([True, *[not frozen] * 2, *[False] * 5], True).steps()
+        steps = problem.plan_backward([True, *[not frozen] * 2, *[False] * 7], True).steps()
         return problem.saved_size()[1][0], sum("GEMM" in name for name, *_ in steps)
 
     (learning_bytes, learning_products), (frozen_bytes, frozen_products) = map(plans, (False, True))

@@ -8,7 +8,7 @@ import torch
 from support import replay
 from support.accuracy import assert_accurate_over_draws, differentiate
 from support.layers import PRECISIONS
-from support.plans import can_pack, can_return_keys, random_description
+from support.plans import attention_kinds, can_pack, has_cap, random_description
 from tileformer._blocks.call import Layers
 from tileformer._blocks.description import (
     FeedForward,
@@ -19,7 +19,7 @@ from tileformer._blocks.description import (
     to_text,
 )
 from tileformer._blocks.reference import Reference
-from tileformer._ops.masks import Masks, Memory, Sequences
+from tileformer._ops.masks import Masks, Memory, Rotation, Sequences
 
 pytestmark = pytest.mark.gpu
 
@@ -49,9 +49,10 @@ def random_tensors(description, shapes):
     See `test_keys_and_values_with_a_common_offset`.
     """
     has_head_norms = any(attention.head_norms for attention in attentions(description))
-    norms = [block.norm for block in description.blocks]
+    norms = [n for block in description.blocks for n in (block.norm, block.output_norm) if n]
     norms += [norm for attention in attentions(description) for norm in attention.head_norms]
-    is_mild, norm_weights = len(description.blocks) > 2 or has_head_norms, {n.weight for n in norms}
+    is_mild = len(description.blocks) > 2 or has_head_norms
+    norm_weights = {norm.weight for norm in norms if not norm.weight_offset}
     tensors = {}
     for name, shape in shapes.items():
         spread = shape[-1] ** -0.5 if shape[1:] else 0.15 if is_mild else 0.7
@@ -74,22 +75,37 @@ def random_side(draw, batch, width, batch_first, *, packs, true_keeps):
     return torch.randn(*sizes, width, device="cuda"), Masks(hidden, None, causal, true_keeps), None
 
 
-@pytest.mark.parametrize("seed", range(320))
+def random_rotation(draw, description, x):
+    """Its halves differ, so that no symmetry hides a mistake."""
+    rotating = [attention for attention in attentions(description) if attention.rotates]
+    if not rotating:
+        return None
+    size = rotating[0].widths(x.size(2))[0] // rotating[0].heads // 2 * 2
+    sizes = draw.choice([1, x.size(0)]), x.size(1), draw.choice([size, size, size // 4 * 2])
+    angles, dtype = (
+        7 * torch.rand(sizes, device="cuda"),
+        draw.choice([torch.float32, torch.bfloat16]),
+    )
+    return Rotation(angles.cos().to(dtype), angles.sin().to(dtype))
+
+
+@pytest.mark.parametrize("seed", range(640))
 def test_a_random_description(seed):
     draw = random.Random(seed)
     heads, head_size = draw.choice([2, 3, 6]), draw.choice([7, 20, 32, 64, 64])
     width, batch = heads * head_size, draw.choice([3, 16])
-    description, shapes = random_description(draw, width, heads, draw.choice([100, 512]))
+    description, shapes = random_description(draw, width, heads, draw.choice([100, 512, 1256]))
     description, (dtype, autocast) = smooth(description), draw.choice([*PRECISIONS.values()])
     has_hopper = torch.cuda.get_device_capability() == (9, 0) and (autocast or dtype).itemsize == 2
-    kind = draw.choice(["portable", "materialised", *["hopper"] * 2 * has_hopper])
+    kind = draw.choice(attention_kinds(description, has_hopper))
     packs, true_keeps = can_pack(description) and draw.random() < 0.3, draw.random() < 0.5
-    returns_keys = can_return_keys(description) and draw.random() < 0.3
+    returns_keys = draw.random() < 0.3
     (x, masks, sequences), memory = (
         random_side(draw, batch, width, description.batch_first, packs=packs, true_keeps=true_keeps)
         for _ in range(2)
     )
 
+    rotation = random_rotation(draw, description, x)
     values, along = (
         {"input": x, **random_tensors(description, shapes)},
         int(description.batch_first),
@@ -97,7 +113,8 @@ def test_a_random_description(seed):
     if any(attention.cross for attention in attentions(description)):
         values["memory"] = memory[0]
     frozen = set(draw.sample([*values], draw.choice([0, 0, len(values) // 2, len(values) - 1])))
-    for attention in attentions(description) if seed % 3 == 0 and not packs else ():
+    has_bias = seed % 3 == 0 and not packs and not has_cap(description)
+    for attention in attentions(description) if has_bias else ():
         sizes = x.size(along), (memory[0] if attention.cross else x).size(along)
         bias = torch.randn(1, draw.choice([1, heads]), *sizes, device="cuda")
         values["memory's bias" if attention.cross else "bias"] = bias
@@ -128,13 +145,14 @@ def test_a_random_description(seed):
 
     def kernels(x, tensors, masks, memory):
         texts, batch_first = [to_text(description)], description.batch_first
-        layers = Layers(texts, [[*tensors.values()]], batch_first, masks, kind, memory)
+        layers = Layers(texts, [[*tensors.values()]], batch_first, masks, kind, memory, rotation)
         with torch.autocast("cuda", autocast, enabled=autocast is not None):
             return layers.results(x, sequences, returns_keys)
 
     def reference(cast):
         def run(x, tensors, masks, memory):
-            layer = Reference(description, tensors, masks, cast, dropout_seed, sequences, memory)
+            call = masks, cast, dropout_seed, sequences, memory, rotation
+            layer = Reference(description, tensors, *call)
             return [layer(x), *(layer.keys if returns_keys else ())]
 
         return run

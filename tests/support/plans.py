@@ -4,6 +4,7 @@ import torch
 
 from tileformer import _C
 from tileformer._blocks.description import (
+    NO_NORM,
     Adapter,
     Attention,
     Block,
@@ -19,6 +20,7 @@ from tileformer._blocks.description import (
 
 def random_description(random, width, heads, hidden):
     """With the shape of each of its tensors. `random` is a `random.Random`."""
+    norm_first, batch_first, save_memory = (random.random() < 0.5 for _ in range(3))
     shapes = {}
     is_plain = random.random() < 0.3  # none of the rarer options, so that the fastest steps show
 
@@ -33,44 +35,61 @@ def random_description(random, width, heads, hidden):
     def rate():
         return random.choice([0.0, 0.0, 0.25])
 
-    def adapter(parts, outputs, inputs):
-        rank = random.choice([1, 5, 16])
-        names = named((rank, inputs)), named((outputs, rank))
-        return Adapter(random.randrange(parts), *names, rank, random.choice([0.5, 1.0]), rate())
+    def adapter(rows, inputs):
+        rank, part = random.choice([1, 5, 16]), random.randrange(len(rows))
+        names = named((rank, inputs)), named((rows[part], rank))
+        return Adapter(part, *names, rank, random.choice([0.5, 1.0]), rate())
 
-    def projection(outputs, inputs, parts=1, is_whole=True):
-        each, transposed = outputs // parts, parts == 1 and is_whole and now_and_then(0.2)
-        weights = [named((inputs, each) if transposed else (each, inputs)) for _ in range(parts)]
+    def projection(shares, inputs, is_whole=True):
+        rows = random.choice([shares, [sum(shares)]])
+        parts = len(rows)
+        transposed = parts == 1 and is_whole and now_and_then(0.2)
+        weights = [named((inputs, each) if transposed else (each, inputs)) for each in rows]
         missing = random.randrange(2) if parts > 1 and now_and_then() else None
-        biases = [named((each,), p != missing) for p in range(parts * (random.random() < 0.7))]
+        has_biases = random.random() < (0.3 if len(shares) == 2 else 0.7)
+        biases = [named((rows[p],), p != missing) for p in range(parts * has_biases)]
         count = random.randint(1, 3) * ((is_whole or parts > 1) and now_and_then())
-        adapters = tuple(adapter(parts, each, inputs) for _ in range(count))
+        adapters = tuple(adapter(rows, inputs) for _ in range(count))
         return Projection((*weights,), (*biases,), transposed, now_and_then(), adapters)
 
     def norm(size, has_weight, has_bias):
-        return Norm(named((size,), has_weight), named((size,), has_bias), 1e-5)
+        kind, offset = random.choice(["layer", "rms"]), float(norm_first and now_and_then())
+        return Norm(named((size,), has_weight), named((size,), has_bias), 1e-5, kind, offset)
 
     def attention(cross):
-        is_affine, count = random.random() < 0.7, 2 * now_and_then(0.2)
-        norms = tuple(norm(width // heads, is_affine, is_affine) for _ in range(count))
-        first = projection(3 * width, width, random.choice([1, 3]), not (cross or norms))
-        scale = 0.1 if now_and_then() else None
-        return Attention(first, heads, rate(), projection(width, width), scale, cross, norms)
+        size = random.choice([24, 128]) if now_and_then() else None
+        key_heads = random.choice([1, heads // 2 if heads % 2 == 0 else 1])
+        plain = Attention(None, heads, rate(), None, 0.1 if now_and_then() else None, cross)
+        plain = plain._replace(head_size=size, key_heads=key_heads if now_and_then() else None)
+        widths, is_affine = plain.widths(width), random.random() < 0.7
+        count = 2 * now_and_then()
+        return plain._replace(
+            head_norms=tuple(norm(widths[0] // heads, is_affine, is_affine) for _ in range(count)),
+            first=projection(widths, width, not cross),
+            last=projection([width], widths[0]),
+            rotates=batch_first and not cross and random.random() < 0.6,
+            softcap=2.0 * now_and_then(0.1),
+            window=random.choice([(20, -1), (9, 30)]) if not cross and now_and_then() else (-1, -1),
+        )
 
     def feed_forward():
         activation = random.choice(["relu", "gelu", "gelu_tanh", "silu", "quick_gelu"])
-        return FeedForward(projection(hidden, width), activation, rate(), projection(width, hidden))
+        gated = random.random() < 0.4
+        first, last = projection([hidden] * (1 + gated), width), projection([width], hidden)
+        return FeedForward(first, activation, rate(), last, gated)
 
     def block(kind):
         branch = feed_forward() if kind == "f" else attention(kind == "c")
         scale = named((width,), norm_first and now_and_then())
         drop_path = 0.25 * (norm_first and now_and_then())
         own_norm = norm(width, random.random() < 0.8, random.random() < 0.8)
-        return Block(own_norm, branch, rate(), scale, drop_path)
+        has_output_norm = norm_first and not scale and now_and_then()
+        output_norm = norm(width, True, random.random() < 0.5) if has_output_norm else None
+        own_norm = NO_NORM if now_and_then(0.05) else own_norm
+        return Block(own_norm, branch, rate(), scale, drop_path, output_norm)
 
     order = random.choice(["af", "af", "af", "acf", "acf", "acf", "a", "c", "f", "fa", "ff", "fca"])
-    norm_first, *flags = (random.random() < 0.5 for _ in range(3))
-    description = Description(tuple(map(block, order)), norm_first, *flags)
+    description = Description(tuple(map(block, order)), norm_first, batch_first, save_memory)
     return description, {name: shapes[name] for name in tensor_names(description)}
 
 
@@ -78,8 +97,14 @@ def can_pack(description):
     return not any(block.drop_path for block in description.blocks)
 
 
-def can_return_keys(description):
-    return not any(attention.head_norms for attention in attentions(description))
+def attention_kinds(description, has_hopper):
+    is_plain = not any(a.key_heads or a.softcap for a in attentions(description))
+    return ["portable", *["materialised"] * is_plain, *["hopper"] * 2 * has_hopper]
+
+
+def has_cap(description):
+    """It takes no float mask."""
+    return any(attention.softcap for attention in attentions(description))
 
 
 def inner_widths(description, shapes):

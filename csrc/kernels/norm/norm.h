@@ -1,7 +1,7 @@
-// Layer norm, with what precedes it in a transformer fused in:
+// Layer norm or RMS norm, with what precedes it in a transformer fused in:
 //
 //   z = stream + dropout(branch + branch_bias)
-//   y = (z - mean(z)) / sqrt(var(z) + eps) * weight + bias
+//   y = (z - mean(z)) / sqrt(var(z) + eps) * (weight + weight_offset) + bias
 //
 // Matrices are contiguous [rows, width]. The residual stream's type is either the branch's or
 // float32. Every pointer marked optional may be null.
@@ -11,6 +11,7 @@
 
 #include "common/dropout.h"
 #include "common/dtype.h"
+#include "kernels/norm/norm_kind.h"
 
 namespace tileformer {
 
@@ -49,6 +50,8 @@ struct NormForwardParams {
   RowStatistics* statistics = nullptr;  // optional, [rows]
   // Faster on rows that are not whole vectors, with sums in another order. Not with dropout.
   bool may_interleave = false;
+  NormKind kind = NormKind::kLayer;
+  float weight_offset = 0;
 };
 
 struct NormBackwardParams {
@@ -74,6 +77,8 @@ struct NormBackwardParams {
   float* bias_partials = nullptr;
   float* branch_bias_partials = nullptr;
   bool may_interleave = false;  // as above
+  NormKind kind = NormKind::kLayer;
+  float weight_offset = 0;
 };
 
 int64_t norm_partial_rows(int64_t rows, int64_t width, int multiprocessors);

@@ -2,8 +2,9 @@
 //
 //   grad_z = (g - mean(g) - n * mean(g * n)) * inverse_deviation + grad_skip
 //
-// The blocks stay resident and stride over the rows. Each sums the three vector gradients of its
-// own rows in registers and writes them once, so there are no atomics and the order is fixed.
+// An RMS norm has no mean(g). The blocks stay resident and stride over the rows. Each sums the
+// three vector gradients of its own rows in registers and writes them once, so there are no atomics
+// and the order is fixed.
 #include <algorithm>
 
 #include "common/dispatch.cuh"
@@ -77,7 +78,12 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
   TeamReducer reduce;
   VectorGradients gradients;
   float weight[kPackSize];
-  packs_of(0, 0).load_vector(weight, p.weight, 1.f);
+  const auto load_weight = [&](const auto& packs) {
+    packs.load_vector(weight, p.weight, 1.f);
+#pragma unroll
+    for (float& value : weight) value += p.weight_offset;
+  };
+  load_weight(packs_of(0, 0));
 
   const int64_t first_step = last_step<kRows>(p.rows) - blockIdx.x;
   for (int64_t step = first_step; step >= 0; step -= gridDim.x) {
@@ -91,7 +97,7 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
       for (int r = 0; r < kRows; ++r) {
         statistics[r] = r < packs.rows ? p.statistics[packs.first_row + r] : RowStatistics{};
       }
-      if (chunks > 1) packs.load_vector(weight, p.weight, 1.f);
+      if (chunks > 1) load_weight(packs);
       if constexpr (sizeof(GradY) > sizeof(Branch)) {
         if (p.grad_y_as_branch != nullptr) add<Branch>(grad_y, p.grad_y_as_branch, packs, p.width);
       }
@@ -132,7 +138,11 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
     if (chunks == 1) packs_of(step, 0).load(grad_skip, p.grad_skip, p.width);
     reduce(sums, Sum{});
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) z[r].keep_packed(), grad_y[r].keep_packed();
+    for (int r = 0; r < kRows; ++r) {
+      z[r].keep_packed(), grad_y[r].keep_packed();
+      if (p.kind != NormKind::kLayer) sums[2 * r] = 0.f;
+      if (p.kind == NormKind::kNone) sums[2 * r + 1] = 0.f;
+    }
 
     for (int chunk = chunks - 1; chunk >= 0; --chunk) {
       const auto packs = packs_of(step, chunk);

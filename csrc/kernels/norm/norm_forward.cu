@@ -80,14 +80,17 @@ __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
 
   float mean[kRows] = {};
   load(0, p.z);
+  const bool centres = p.kind == NormKind::kLayer;
+  if (centres) {
 #pragma unroll
-  for (int r = 0; r < kRows; ++r) {
+    for (int r = 0; r < kRows; ++r) {
 #pragma unroll
-    for (int i = 0; i < kPackSize; ++i) mean[r] += z[r][i];
+      for (int i = 0; i < kPackSize; ++i) mean[r] += z[r][i];
+    }
+    reduce(mean, Sum{});
+#pragma unroll
+    for (float& value : mean) value *= chunks > 1 ? 1.f / (blockDim.x * kPackSize) : inverse_width;
   }
-  reduce(mean, Sum{});
-#pragma unroll
-  for (float& value : mean) value *= chunks > 1 ? 1.f / (blockDim.x * kPackSize) : inverse_width;
 
   float moments[2 * kRows] = {};  // per row: the sums of d and of d^2, where d = z - mean
   for (int chunk = 0; chunk < chunks; ++chunk) {
@@ -117,10 +120,13 @@ __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
       own.load_vector(bias, p.bias);
     });
 #pragma unroll
+    for (float& value : weight) value += p.weight_offset;
+#pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const float remainder = moments[2 * r] * inverse_width;
+      const float remainder = centres ? moments[2 * r] * inverse_width : 0.f;
       const float variance = moments[2 * r + 1] * inverse_width - remainder * remainder;
-      const float inverse_deviation = rsqrtf((variance < 0.f ? 0.f : variance) + p.eps);
+      const float inverse_deviation =
+          p.kind == NormKind::kNone ? 1.f : rsqrtf((variance < 0.f ? 0.f : variance) + p.eps);
       if (p.statistics != nullptr && packs.column == 0 && r < packs.rows) {
         p.statistics[packs.first_row + r] = {mean[r], remainder, inverse_deviation, 0.f};
       }

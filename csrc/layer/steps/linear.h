@@ -51,6 +51,9 @@ class LinearGradient {
  public:
   LinearGradient(Planner& planner, const Linear& linear, const Buffer& grad_output);
 
+  const Linear& linear() const { return *linear_; }
+  const Buffer& grad_output() const { return grad_output_; }
+
   bool reads_input() const;
   void differentiate_weights(const Buffer& input);
 

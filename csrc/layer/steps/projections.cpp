@@ -1,56 +1,14 @@
 #include "layer/steps/projections.h"
 
-#include <algorithm>
-
-#include "tuning/fused_gemm.h"
+#include "layer/steps/fused_product.h"
 
 namespace tileformer::layer {
 namespace {
 
-constexpr int64_t kLargestFusedExtent = int64_t{1} << 30;
-
-// A product for the fused 16-bit kernel.
-struct FusedProduct {
-  hopper::GemmOperands sizes;
-  Buffer a;
-  Buffer weight;
-
-  static std::optional<FusedProduct> of(const Gpu& gpu, const Buffer& a, const Weight& weight,
-                                        int64_t n) {
-    const int64_t m = a.rows, k = a.columns;
-    const bool addressable = m > 0 && k > 0 && n > 0 && (k | n) % 8 == 0 &&
-                             std::max({m, n, k, tuning::fused_tiles(m, n)}) <= kLargestFusedExtent;
-    if (!gpu.tuning().has_hopper_kernels || a.dtype == DType::kFloat32 || !addressable) return {};
-    return FusedProduct{
-        {a.dtype, static_cast<int>(m), static_cast<int>(n), static_cast<int>(k)}, a, weight.matrix};
-  }
-
-  // A forward and its backward get the same answer, since their sizes are the same.
-  static std::optional<FusedProduct> with_activation(const Gpu& gpu, const Buffer& a,
-                                                     const Weight& weight, int64_t n) {
-    const auto product = of(gpu, a, weight, n);
-    return product && tuning::fused_activation_is_faster(product->sizes) ? product : std::nullopt;
-  }
-
-  static std::optional<FusedProduct> back_through(const Gpu& gpu, const ActivationGradient& step) {
-    return with_activation(gpu, step.grad_output, step.next_weight, step.grad_product.columns);
-  }
-
-  Buffer partials_for(const Buffer& grad_bias, VectorSums& sums) const {
-    return sums.partials_for(grad_bias, ceil_div(sizes.m, hopper::kGemmTileRows));
-  }
-
-  template <class Epilogue>
-  void add(Planner& planner, Epilogue epilogue) const {
-    planner.add("fused GEMM", [*this, epilogue](Launcher& at) {
-      hopper::GemmOperands operands = sizes;
-      operands.a = at.read(a, sizes.dtype);
-      operands.weight = at.read(weight, sizes.dtype);
-      at.launch([](const auto&... arguments) { hopper::launch_gemm(arguments...); }, operands,
-                epilogue(at, sizes.dtype));
-    });
-  }
-};
+std::optional<FusedProduct> back_through(const Gpu& gpu, const ActivationGradient& step) {
+  return FusedProduct::with_activation(gpu, step.grad_output, step.next_weight.matrix,
+                                       step.grad_product.columns);
+}
 
 Buffer source_of(const Activated& saved) {
   return saved.product_or_slope ? saved.product_or_slope : saved.hidden;
@@ -68,7 +26,7 @@ void activate(Planner& planner, const Buffer& input, const Weight& weight,
               const Pointwise& pointwise, const Activated& results, bool keeps_product) {
   const Buffer hidden = results.hidden, kept = results.product_or_slope;
   if (const auto product =
-          FusedProduct::with_activation(planner.gpu(), input, weight, hidden.columns)) {
+          FusedProduct::with_activation(planner.gpu(), input, weight.matrix, hidden.columns)) {
     return product->add(planner, [=](Launcher& at, DType dtype) {
       return hopper::ActivationEpilogue{at.vector(pointwise.bias),
                                         pointwise.activation,
@@ -98,7 +56,7 @@ void differentiate_activation(Planner& planner, const ActivationGradient& step,
   const bool gated = !saved.product_or_slope;
   const Buffer source = source_of(saved), grad = step.grad_product;
   const Pointwise pointwise = for_source(step.pointwise, saved);
-  if (const auto product = FusedProduct::back_through(planner.gpu(), step)) {
+  if (const auto product = back_through(planner.gpu(), step)) {
     const Buffer partials = product->partials_for(step.grad_bias, sums);
     return product->add(planner, [=](Launcher& at, DType dtype) {
       return hopper::SlopeEpilogue{at.read(source, dtype), gated, pointwise.dropout.bits.scale,
@@ -127,7 +85,7 @@ void differentiate_activation_alone(Planner& planner, const ActivationGradient& 
 
 void differentiate_and_activate(Planner& planner, const ActivationGradient& step,
                                 const Buffer& product, const Buffer& hidden, VectorSums& sums) {
-  const auto fused = FusedProduct::back_through(planner.gpu(), step);
+  const auto fused = back_through(planner.gpu(), step);
   if (!fused) {
     differentiate_activation(planner, step, {.product_or_slope = product}, sums);
     return apply_pointwise(planner, step.pointwise, product, {}, hidden);
@@ -155,7 +113,7 @@ bool try_project_and_join(Planner& planner, const Buffer& input, const Weight& w
     });
     return true;
   }
-  const auto product = FusedProduct::of(gpu, input, weight, sum.columns);
+  const auto product = FusedProduct::of(gpu, input, weight.matrix, sum.columns);
   if (!product ||
       !tuning::fused_residual_is_faster(product->sizes, spared_bytes, gpu.multiprocessors))
     return false;

@@ -157,7 +157,9 @@ void normalise(Planner& planner, const NormStep& s) {
                                 .y_as_stream = at.write(s.y_as_stream, stream),
                                 .y_as_branch = at.write(s.y_as_branch, branch),
                                 .statistics = at.write<RowStatistics>(s.statistics),
-                                .may_interleave = s.weights.stands_alone});
+                                .may_interleave = s.weights.stands_alone,
+                                .kind = s.weights.kind,
+                                .weight_offset = static_cast<float>(s.weights.weight_offset)});
   });
 }
 
@@ -191,7 +193,9 @@ void differentiate_norm(Planner& planner, const NormGradientStep& s, VectorSums&
                                  .weight_partials = at.write(weight_partials),
                                  .bias_partials = at.write(bias_partials),
                                  .branch_bias_partials = at.write(branch_bias_partials),
-                                 .may_interleave = s.weights.stands_alone});
+                                 .may_interleave = s.weights.stands_alone,
+                                 .kind = s.weights.kind,
+                                 .weight_offset = static_cast<float>(s.weights.weight_offset)});
   });
 }
 

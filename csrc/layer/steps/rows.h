@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "common/activation.h"
+#include "kernels/norm/norm_kind.h"
 #include "layer/planner.h"
 
 namespace tileformer::layer {
@@ -88,6 +89,15 @@ struct NormWeights {
   double eps = 0;
   // It never has a join. Others must round alike with dropout and without, to be run again.
   bool stands_alone = false;
+  NormKind kind = NormKind::kLayer;
+  double weight_offset = 0;
+};
+
+// With room for the gradients that are wanted.
+struct NormOperands {
+  NormWeights weights;
+  Buffer grad_weight;
+  Buffer grad_bias;
 };
 
 // Words in a row's statistics.

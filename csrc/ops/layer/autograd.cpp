@@ -46,16 +46,20 @@ enum Variable : uint8_t {
 
 // A projection's parts have one gradient, under the tag of the first that is there.
 template <class Part>
-void split_parts(const std::vector<Part>& parts, Gradients& gradients) {
+void split_parts(const std::vector<Part>& parts, const Projection& projection,
+                 at::TensorList tensors, Gradients& gradients) {
   Tensor whole;
-  for (int64_t part = 0; part < std::ssize(parts) && parts.size() > 1; ++part) {
+  int64_t end = 0;
+  for (size_t part = 0; part < parts.size() && parts.size() > 1; ++part) {
+    const int64_t rows = tensors[projection.weights[part]].size(0),
+                  first = std::exchange(end, end + rows);
     const std::optional<int> tag = parts[part];
     if (!tag) continue;
     if (!whole.defined()) whole = std::move(gradients.at(*tag));
     if (!whole.defined()) return;
     at::DimVector sizes(whole.sizes());
-    sizes[0] /= std::ssize(parts);
-    gradients.at(*tag) = view_of(whole, sizes, whole.strides(), part * sizes[0] * whole.stride(0));
+    sizes[0] = rows;
+    gradients.at(*tag) = view_of(whole, sizes, whole.strides(), first * whole.stride(0));
   }
 }
 
@@ -141,8 +145,8 @@ class Differentiation {
     Gradients gradients = backward(grads, variable(kInputVariable), settings_.input_dtype,
                                    variable(kBytes), arguments, Wanted::of(needed_, spend_saved()));
     for (const Block& block : arguments.description->blocks) {
-      split_parts(block.first.weights, gradients);
-      split_parts(block.first.biases, gradients);
+      split_parts(block.first.weights, block.first, arguments.tensors, gradients);
+      split_parts(block.first.biases, block.first, arguments.tensors, gradients);
     }
     variable_list all(needed_.size());
     for (size_t i = 0; i < all.size(); ++i) {

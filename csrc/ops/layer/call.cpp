@@ -86,23 +86,51 @@ class Call : TorchMemory {
     give(kMemory, dense(memory), memory.scalar_type());
   }
 
+  void take_rotation(int64_t head_size) {
+    const Tensor cos = or_absent(arguments_.extra(kCosines)),
+                 sin = or_absent(arguments_.extra(kSines));
+    TORCH_CHECK(cos.defined() && sin.defined(), "tileformer: a rotation needs cosines and sines");
+    TORCH_CHECK(cos.dim() == 3 && (cos.size(0) == 1 || cos.size(0) == shape_[0]) &&
+                    cos.size(1) == shape_[1] && cos.size(2) % 2 == 0 && cos.size(2) <= head_size,
+                "tileformer: the cosines have shape ", cos.sizes(), ", but must be [1 or ",
+                shape_[0], ", ", shape_[1], ", an even size up to ", head_size, "]");
+    check_shape(sin, "the sines", cos.sizes());
+    check_dtype(sin, "the sines", cos.scalar_type());
+    check_device(cos, "the cosines");
+    check_device(sin, "the sines");
+    problem_.rotation = {cos.size(0) * cos.size(1), cos.size(2), dtype_of(cos)};
+    give(kCosines, dense(cos), cos.scalar_type());
+    give(kSines, dense(sin), cos.scalar_type());
+  }
+
+  int64_t inner_width(const Block& block) const {
+    if (const Attention* attention = block.attention()) {
+      if (attention->head_size) return attention->heads * *attention->head_size;
+      TORCH_CHECK(problem_.width % attention->heads == 0, "tileformer: an input of shape ", shape_,
+                  " cannot be split into ", attention->heads, " heads");
+      return problem_.width;
+    }
+    const Tensor& first = arguments_.tensors[block.first.weights[0]];
+    if (first.dim() != 2) return problem_.width;  // its check will say so
+    const bool holds_both = block.is_gated() && block.first.weights.size() == 1;
+    return first.size(block.first.transposed ? 1 : 0) / (holds_both ? 2 : 1);
+  }
+
   void take_block(int index) {
     const Block& block = layer_.blocks[index];
-    const Tensor& first = arguments_.tensors[block.first.weights[0]];
     const Attention* attention = block.attention();
-    const int64_t width = problem_.width, inner = attention != nullptr || first.dim() != 2
-                                                      ? width
-                                                      : first.size(block.first.transposed ? 1 : 0);
-    problem_.inner_widths.at(index) = inner;
-    take_projection(block.first, problem_.outputs_of_first(index), width);
-    take_projection(block.last, width, inner);
+    const int64_t width = problem_.width,
+                  inner = problem_.inner_widths.at(index) = inner_width(block);
+    take_projection(block.first, problem_.shares_of(index), width);
+    take_projection(block.last, {width}, inner);
     take_norm(block.norm, width);
+    if (block.output_norm) take_norm(*block.output_norm, width);
     if (block.scale) take(*block.scale, {width}, check_dtype);
     if (attention == nullptr) return;
-    TORCH_CHECK(attention->heads > 0 && inner % attention->heads == 0,
-                "tileformer: an input of shape ", shape_, " cannot be split into ",
-                attention->heads, " heads");
     for (const Norm& norm : attention->head_norms) take_norm(norm, inner / attention->heads);
+    if (attention->rotates) take_rotation(inner / attention->heads);
+    key_widths_.at(side_of(block)) = attention->cross ? problem_.shares_of(index).width(1, 2)
+                                                      : problem_.shares_of(index).total();
     const Side side = side_of(block);
     heads_.at(side) = attention->heads;
     if (attention->cross) take_memory();
@@ -122,22 +150,23 @@ class Call : TorchMemory {
     }
   }
 
-  void take_projection(const Projection& projection, int64_t outputs, int64_t inputs) {
-    const int64_t parts = std::ssize(projection.weights), each = outputs / parts;
-    for (const int weight : projection.weights) {
+  void take_projection(const Projection& projection, const Shares& shares, int64_t inputs) {
+    for (int part = 0; part < std::ssize(projection.weights); ++part) {
+      const int64_t each = shares.of_weight(projection, part);
+      const int weight = projection.weights[part];
       take(weight, projection.transposed ? std::array{inputs, each} : std::array{each, inputs},
            check_dtype);
-      result_rows_.at(weight) *= parts;
-    }
-    for (const std::optional<int>& bias : projection.biases) {
-      if (!bias) continue;
-      take(*bias, {each}, check_dtype);
-      result_rows_.at(*bias) *= parts;
+      if (!projection.transposed) result_rows_.at(weight) = shares.total();
+      if (projection.biases.empty()) continue;
+      if (const std::optional<int>& bias = projection.biases[part]) {
+        take(*bias, {each}, check_dtype);
+        result_rows_.at(*bias) = shares.total();
+      }
     }
     // PEFT casts an adapter's input to whatever dtype it has.
     for (const Adapter& adapter : projection.adapters) {
       take(adapter.down, {adapter.rank, inputs}, nullptr);
-      take(adapter.up, {each, adapter.rank}, nullptr);
+      take(adapter.up, {shares.of_weight(projection, adapter.part), adapter.rank}, nullptr);
     }
   }
 
@@ -178,8 +207,8 @@ class Call : TorchMemory {
     for (const Side side : {kOwn, kOfMemory}) {
       if (tag == tag_for(kScoreGradient, side)) return allocate_scores(score_sizes(side), dtype);
       if (tag == tag_for(kKeys, side)) {
-        return allocate_rows(given_.at(side == kOwn ? kInput : kMemory),
-                             (side == kOwn ? 3 : 2) * problem_.width, dtype);
+        return allocate_rows(given_.at(side == kOwn ? kInput : kMemory), key_widths_.at(side),
+                             dtype);
       }
     }
     at::DimVector sizes(tag < kMostTensors || tag >= kFirstMask ? given_.at(tag).sizes() : shape_);
@@ -192,6 +221,7 @@ class Call : TorchMemory {
   at::IntArrayRef shape_;
   ScalarType input_dtype_;
   std::array<int64_t, kSideCount> heads_{};
+  std::array<int64_t, kSideCount> key_widths_{};  // of what is returned
   Problem problem_;
   std::array<Tensor, kTagCount> given_;
   std::array<void*, kTagCount> addresses_{};
@@ -239,6 +269,8 @@ Forwarded forward(const Tensor& input, const Arguments& arguments, bool saves) {
 Gradients backward(at::TensorList grads, const Tensor& input, ScalarType input_dtype,
                    const Tensor& saved, const Arguments& arguments, Wanted wanted) {
   thread_local RecentlyUsed<std::pair<Problem, Wanted>, Plan> plans(tuning::kCachedPlans);
+  TORCH_CHECK(!wanted.gradients[kCosines] && !wanted.gradients[kSines],
+              "tileformer: a fused rotation has no gradient for its cosines and sines");
   const Tensor& grad_output = grads.at(0);
   const OpScope scope(grad_output);
   Call call(grad_output, input_dtype, arguments);

@@ -41,7 +41,7 @@ __device__ __forceinline__ void with_step(Activation activation, const Dropout& 
 
 template <bool kSlope>
 struct Activate : ActivationEpilogue {
-  static constexpr bool kBackward = false;
+  static constexpr WeightForm kForm = WeightForm::kForward;
 
   template <class T>
   __device__ __forceinline__ void finish(const ProductRows<T>& rows) const {
@@ -81,7 +81,7 @@ struct Activate : ActivationEpilogue {
 };
 
 struct Differentiate : SlopeEpilogue {
-  static constexpr bool kBackward = true;
+  static constexpr WeightForm kForm = WeightForm::kBackward;
 
   template <class T>
   __device__ __forceinline__ void finish(const ProductRows<T>& rows) const {
@@ -111,7 +111,7 @@ struct Differentiate : SlopeEpilogue {
 };
 
 struct Reactivate : ReactivationEpilogue {
-  static constexpr bool kBackward = true;
+  static constexpr WeightForm kForm = WeightForm::kBackward;
 
   template <class T>
   __device__ __forceinline__ void finish(const ProductRows<T>& rows) const {
@@ -125,11 +125,8 @@ struct Reactivate : ReactivationEpilogue {
           static_cast<const T*>(product) + offset + int64_t{rows_on} * rows.width(),
           row + rows_on < min(count, kWarpRows) ? kPackSize : 0);
     };
-    // Few registers are left to read ahead into, so the rows are asked for in L2 now.
-    for (int row = lane_index() % 8; row < min(count, kWarpRows); row += 8) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const T*>(product) + offset +
-                                                    int64_t{row} * rows.width()));
-    }
+    for (int row = lane_index() % 8; row < min(count, kWarpRows); row += 8)
+      prefetch_to_l2(static_cast<const T*>(product) + offset + int64_t{row} * rows.width());
     auto keep = rows.dropout(dropout);
 #pragma unroll
     for (int r = 0; r < kAhead; ++r) ahead[r] = fetch(0, r);
@@ -168,7 +165,7 @@ struct Reactivate : ReactivationEpilogue {
 
 template <class Stream>
 struct AddResidual : ResidualEpilogue {
-  static constexpr bool kBackward = false;
+  static constexpr WeightForm kForm = WeightForm::kForward;
 
   template <class T>
   __device__ __forceinline__ void finish(const ProductRows<T>& rows) const {

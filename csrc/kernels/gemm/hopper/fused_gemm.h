@@ -18,8 +18,9 @@ struct GemmOperands {
   int m = 0;
   int n = 0;
   int k = 0;
-  const void* a = nullptr;       // [m, k]
-  const void* weight = nullptr;  // [n, k] in a forward, [k, n] in a backward
+  const void* a = nullptr;             // [m, k]
+  const void* weight = nullptr;        // [n, k] in a forward, [k, n] in a backward
+  const void* other_weight = nullptr;  // only for a GateEpilogue
 };
 
 // hidden = dropout(activation(a @ weight^T + bias))
@@ -64,6 +65,24 @@ struct ResidualEpilogue {
   void* out = nullptr;
 };
 
+// hidden = activation(a @ weight^T) * (a @ other_weight^T)
+struct GateEpilogue {
+  Activation activation = Activation::kIdentity;
+  void* hidden = nullptr;
+  void* product = nullptr;  // optional, [m, 2 * n]: both, side by side
+};
+
+// The way back through that, where a @ weight is hidden's gradient.
+struct GateGradientEpilogue {
+  Activation activation = Activation::kIdentity;
+  const void* product = nullptr;
+  void* hidden = nullptr;        // optional: the forward's again
+  void* grad_product = nullptr;  // may be `product` itself
+};
+
+void launch_gemm(const GemmOperands& operands, const GateEpilogue& epilogue, cudaStream_t stream);
+void launch_gemm(const GemmOperands& operands, const GateGradientEpilogue& epilogue,
+                 cudaStream_t stream);
 void launch_gemm(const GemmOperands& operands, const ActivationEpilogue& epilogue,
                  cudaStream_t stream);
 void launch_gemm(const GemmOperands& operands, const SlopeEpilogue& epilogue, cudaStream_t stream);

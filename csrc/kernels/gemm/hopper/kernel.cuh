@@ -35,8 +35,12 @@ struct GemmStorage {
   Ring<1> rows[kTileWarps];
 };
 
+// A forward's weight is [n, k], and a backward's [k, n]. A pair of weights share each tile.
+enum class WeightForm : uint8_t { kForward, kForwardPair, kBackward };
+
 struct GemmLaunch {
-  CUtensorMap input, weight;
+  CUtensorMap input;
+  CUtensorMap weights[kClusterSize];  // for each block of a cluster
   int m, n, k;
   TileOrder order;
 
@@ -50,6 +54,11 @@ struct GemmLaunch {
   }
 };
 
+// For an epilogue that has few registers left to read ahead into.
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // An epilogue warp's 16 rows of a tile. A lane has one pack of columns in each.
 template <class T>
 class ProductRows {
@@ -58,16 +67,16 @@ class ProductRows {
                                          Ring<1>::Position position)
       : launch_(launch), warp_(warp), corner_(corner), position_(position) {}
 
+  __device__ __forceinline__ TileCoordinate corner() const { return corner_; }
   __device__ __forceinline__ int width() const { return launch_.n; }
+  __device__ __forceinline__ int height() const { return launch_.m - first_row(); }
   __device__ __forceinline__ int column() const {
     return corner_.column + lane_index() * kPackSize;
   }
   __device__ __forceinline__ int first_row() const { return corner_.row + warp_ * kWarpRows; }
 
   // How many of the rows exist in this lane's columns; possibly more than 16, or fewer than none.
-  __device__ __forceinline__ int count() const {
-    return column() < launch_.n ? launch_.m - first_row() : 0;
-  }
+  __device__ __forceinline__ int count() const { return column() < launch_.n ? height() : 0; }
 
   // Of the lane's pack in the first row of an [m, n] matrix.
   __device__ __forceinline__ int64_t offset() const {
@@ -93,8 +102,12 @@ class ProductRows {
   __device__ __forceinline__ void release() const { ring().empty(position_).arrive(); }
 
   __device__ __forceinline__ Pack<T> read(int row) const {
-    const int offset = typename ProductTile::Layout{}(
-        static_cast<unsigned>(warp_ * kWarpRows + row), lane_index() * kPackSize);
+    return read(row, lane_index() * kPackSize);
+  }
+
+  __device__ __forceinline__ Pack<T> read(int row, unsigned column) const {
+    const int offset =
+        typename ProductTile::Layout{}(static_cast<unsigned>(warp_ * kWarpRows + row), column);
     return Pack<T>::template load<true>(shared().product + offset, kPackSize);
   }
 
@@ -128,7 +141,7 @@ class ProductRows {
 };
 
 // Each block of the cluster loads its own input, and half of the weights for both.
-template <class T, bool kBackward>
+template <class T, WeightForm kForm>
 __device__ __forceinline__ void stream_operands(const GemmLaunch& launch) {
   constexpr int kBoxes = ForwardWeightTile::kSize / WeightBox::kSize / kClusterSize;
   GemmStorage<T>& shared = shared_storage<GemmStorage<T>>();
@@ -142,10 +155,12 @@ __device__ __forceinline__ void stream_operands(const GemmLaunch& launch) {
       load_tile<InputTile>(shared.input[at.stage], launch.input, {corner.row, k}, full);
 #pragma unroll
       for (int i = 0; i < kBoxes; ++i) {
-        const int box = blockIdx.x % kClusterSize * kBoxes + i;
-        const int n = corner.column + box * WeightBox::kRows;
-        broadcast_box<kClusterSize>(shared.weight[at.stage] + box * WeightBox::kSize, launch.weight,
-                                    kBackward ? TileCoordinate{k, n} : TileCoordinate{n, k}, full);
+        const int rank = blockIdx.x % kClusterSize, box = rank * kBoxes + i;
+        const int n = kForm == WeightForm::kForwardPair ? corner.column / 2 + i * WeightBox::kRows
+                                                        : corner.column + box * WeightBox::kRows;
+        broadcast_box<kClusterSize>(
+            shared.weight[at.stage] + box * WeightBox::kSize, launch.weights[rank],
+            kForm == WeightForm::kBackward ? TileCoordinate{k, n} : TileCoordinate{n, k}, full);
       }
     }
   });
@@ -186,7 +201,7 @@ __device__ __forceinline__ void multiply_tiles(const GemmLaunch& launch, int war
   });
 }
 
-// `Epilogue` has `kBackward`, and `finish(const ProductRows<T>&)`.
+// `Epilogue` has `kForm`, and `finish(const ProductRows<T>&)`.
 template <class T, class Epilogue>
 __global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(kGemmThreads, 1)
     fused_gemm(const __grid_constant__ GemmLaunch launch,
@@ -204,7 +219,7 @@ __global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(kGemmThre
   const int warp = warp_index();
   if (warp < kTileWarps) {
     set_register_count<160, kRegistersAtLaunch>();
-    multiply_tiles<T, Epilogue::kBackward>(launch, warp);
+    multiply_tiles<T, Epilogue::kForm == WeightForm::kBackward>(launch, warp);
   } else if (warp < 2 * kTileWarps) {
     set_register_count<64, kRegistersAtLaunch>();
     Ring<1>::Position position;
@@ -215,7 +230,7 @@ __global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(kGemmThre
   } else {
     set_register_count<32, kRegistersAtLaunch>();
     if (warp == 2 * kTileWarps && cute::elect_one_sync()) {
-      stream_operands<T, Epilogue::kBackward>(launch);
+      stream_operands<T, Epilogue::kForm>(launch);
     }
   }
 }
@@ -223,13 +238,17 @@ __global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(kGemmThre
 template <class T, class Epilogue>
 void launch_fused_gemm(const GemmOperands& p, const Epilogue& epilogue, cudaStream_t stream) {
   if (p.m == 0) return;
-  const GemmLaunch launch{matrix_map<InputTile>(p.a, p.m, p.k),
-                          Epilogue::kBackward ? matrix_map<WeightBox>(p.weight, p.k, p.n)
-                                              : matrix_map<WeightBox>(p.weight, p.n, p.k),
-                          p.m,
-                          p.n,
-                          p.k,
-                          TileOrder::of(p.m, p.n, p.k)};
+  constexpr bool kPair = Epilogue::kForm == WeightForm::kForwardPair;
+  const CUtensorMap weight = Epilogue::kForm == WeightForm::kBackward
+                                 ? matrix_map<WeightBox>(p.weight, p.k, p.n)
+                                 : matrix_map<WeightBox>(p.weight, p.n, p.k);
+  const GemmLaunch launch{
+      matrix_map<InputTile>(p.a, p.m, p.k),
+      {weight, kPair ? matrix_map<WeightBox>(p.other_weight, p.n, p.k) : weight},
+      p.m,
+      p.n,
+      p.k,
+      TileOrder::of(p.m, kPair ? 2 * p.n : p.n, p.k)};
   const int clusters = std::min(launch.order.size(), multiprocessor_count() / kClusterSize);
   launch_kernel("fused_gemm", fused_gemm<T, Epilogue>,
                 {clusters * kClusterSize, kGemmThreads, sizeof(GemmStorage<T>)}, stream, launch,

@@ -1,0 +1,31 @@
+// Norms and rotary positions on the heads of a projection, which is by token.
+#pragma once
+
+#include <optional>
+
+#include "layer/steps/rows.h"
+
+namespace tileformer::layer {
+
+struct HeadSteps {
+  struct Run {
+    int64_t heads = 0;
+    bool rotates = false;
+    std::optional<NormOperands> norm;
+  };
+
+  int64_t head_size;
+  Buffer cosines;  // [rows, size]: see RotationTables
+  Buffer sines;
+  std::vector<Run> runs;  // side by side
+};
+
+// `target` may be the source itself. These add no step where there is nothing to do.
+void prepare_heads(Planner& planner, const HeadSteps& steps, const Buffer& source,
+                   const Buffer& target);
+
+// In place. Only norms need the source.
+void differentiate_heads(Planner& planner, const HeadSteps& steps, const Buffer& source,
+                         const Buffer& gradient, VectorSums& sums);
+
+}  // namespace tileformer::layer
