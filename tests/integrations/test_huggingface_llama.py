@@ -179,23 +179,18 @@ def test_a_window_on_both_sides(device, lean):
         found = fused(ours, lambda: states(ours, near))
     assert window_of(calls[0][0].descriptions[0]) == (3, 3)
     assert_close(found, states(stock, real & ((position - position[:, None]).abs() <= 3)))
-    assert_close(fused(ours, lambda: run(ours, inputs)), run(stock, inputs))
+    check(stock, ours, inputs)
 
 
 @pytest.mark.parametrize("family", ["Qwen3", "Gemma2", "Mixtral"])
 @pytest.mark.parametrize("rows", [1, 3])
 def test_documents_run_as_sequences(device, family, rows, monkeypatch):
     monkeypatch.setattr(masks, "_DOCUMENTS_ON", device)
-    stock, ours = twins(family, device)
+    stock, ours = twins(family, device, use_cache=False)
     positions = torch.arange(17 * rows, device=device).view(rows, 17) % 10
     inputs = {"input_ids": inputs_for(family, device)["input_ids"], "position_ids": positions}
-
-    def results(model):
-        output = model(**inputs, use_cache=False).last_hidden_state
-        return differentiate(output, dict(model.layers.named_parameters()))
-
     with kernel_calls() as calls:
-        assert_close(fused(ours, lambda: results(ours)), results(stock))
+        check(stock, ours, inputs)
     for layers, tokens, sequences in calls:
         assert (tokens.shape[:2], layers.masks[:2]) == ((1, 51), (None, None))
         assert sequences.longest == 10

@@ -50,11 +50,10 @@ def read_call(layer: Any, x: Tensor, arguments: dict[str, Any]) -> Call | str:
             return reason
     if x.dim() != 3:
         return UNUSUAL
-    row, rotation, memory = family.attends, None, None
-    if row.rotates:
-        rotation = _rotation(arguments.get("position_embeddings"), x, row, attention)
-        if isinstance(rotation, str):
-            return rotation
+    row, tables = family.attends, arguments.get("position_embeddings")
+    rotation = _rotation(tables, x, row, attention) if row.rotates else None
+    if isinstance(rotation, str):
+        return rotation
     mask: Any = arguments.get("attention_mask")
     is_causal = arguments.get("is_causal")
     own = _own_masks(attention, mask, x, is_causal, takes_documents=source is None)
@@ -70,10 +69,10 @@ def read_call(layer: Any, x: Tensor, arguments: dict[str, Any]) -> Call | str:
         structure = EVERYTHING
     if is_capped and any(m is not None and m.is_floating_point() for m in masks[:2]):
         return "the kernels take soft-capped scores with bool masks only"
-    if source is not None:
-        memory = _memory(source, arguments.get("encoder_attention_mask"), x, is_causal)
-        if isinstance(memory, str):
-            return memory
+    memory_mask = arguments.get("encoder_attention_mask")
+    memory = None if source is None else _memory(source, memory_mask, x, is_causal)
+    if isinstance(memory, str):
+        return memory
     return Call(masks, memory, cache, attentions, rotation, _window(structure), structure.documents)
 
 

@@ -91,7 +91,7 @@ class OffsetRMSNorm(RMSNorm):
 
 
 @untraced
-def _disagreement(cls: type[RMSNorm]) -> str | None:
+def _disagreement(cls: Any) -> str | None:
     return _probe(cls)
 
 
