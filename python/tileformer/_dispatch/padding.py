@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .. import _C
 from .._blocks.call import Layers
 from .._blocks.description import attentions, from_text
-from .._ops.masks import Masks, Memory, Rotation, Sequences, hidden_positions
+from .._ops.masks import Masks, Memory, Rotation, Sequences, additive, hidden_positions
 from .._ops.packing import pack, unpack
 from .._ops.variant import UNBOUNDED
 from .._runtime.tracing import through_operators
@@ -34,10 +34,12 @@ def can_pack() -> bool:
     return not (through_operators() or torch.cuda.is_current_stream_capturing())
 
 
-def plan_packing(asker: nn.Module, layers: Layers, src: Tensor, padding: Tensor) -> _C.PackingPlan:
-    """`padding` is the mask as the caller gave it, by which other layers will know it."""
+def plan_packing(
+    asker: nn.Module, layers: Layers, src: Tensor, padding: Tensor, kind: str = ""
+) -> _C.PackingPlan:
+    """`padding` is the mask as the caller gave it, by which other layers of that `kind` know it."""
     _check_device(padding, src, "src_key_padding_mask")
-    return _plan(asker, padding, layers.masks, _question("tokens", layers), sorts=True)
+    return _plan(asker, padding, layers.masks, f"tokens {kind}", sorts=True)
 
 
 def run_packed(layers: Layers, src: Tensor, plan: _C.PackingPlan) -> Tensor:
@@ -51,6 +53,7 @@ def run_decoders_packed(
     padding: Tensor,
     memory_padding: Tensor | None,
     *,
+    kind: str = "",
     predicts: bool = False,
     returns_keys: bool = False,
 ) -> Sequence[Tensor]:
@@ -60,7 +63,7 @@ def run_decoders_packed(
     """
     _check_device(padding, tgt, "tgt_key_padding_mask")
     memory, sorts = layers.memory, layers.memory is None  # two plans must have one order
-    question = _question("tokens" if sorts else "targets", layers)
+    question = f"tokens {kind}" if sorts else f"targets {kind}"
     plan = _plan(asker, padding, layers.masks, question, sorts=sorts)
     if predicts and plan.moved:
         layers = layers._replace(masks=with_predicting_positions(layers.masks))
@@ -83,11 +86,14 @@ def run_decoders_packed(
 
 def with_predicting_positions(masks: Masks) -> Masks:
     """A padded position just before a real token becomes a query, and stays hidden as a key."""
-    padding = masks.padding
-    assert padding is not None and masks.general is None
-    real = ~hidden_positions(masks.hiding()[0])  # type: ignore[arg-type]
+    hides, general = masks.hiding().padding, masks.padding
+    assert hides is not None
+    if (bias := masks.general) is not None:
+        assert bias.is_floating_point()
+        general = bias + additive(hides, bias.dtype)  # type: ignore[operator]
+    real = ~hidden_positions(hides)
     computed = real | F.pad(real[..., 1:], (0, 1))
-    return masks._replace(padding=computed if masks.true_keeps else ~computed, general=padding)
+    return masks._replace(padding=computed if masks.true_keeps else ~computed, general=general)
 
 
 def _check_device(padding: Tensor, tokens: Tensor, name: str) -> None:
@@ -95,11 +101,6 @@ def _check_device(padding: Tensor, tokens: Tensor, name: str) -> None:
         raise RuntimeError(
             f"{name} is on {padding.device}, but must be on the input's device, {tokens.device}"
         )
-
-
-def _question(subject: str, layers: Layers) -> str:
-    """Where layers with and without a window take turns, each kind may have its own mask."""
-    return subject if _window(layers.descriptions[0]) == _NO_WINDOW else f"{subject} in a window"
 
 
 @functools.lru_cache

@@ -87,7 +87,8 @@ def attend(
             *heads, masks, variant, dropout, scaling, wants_weights, module, intercepted
         )
         context = context.transpose(1, 2).reshape(-1, query.size(2), query.size(1), value.size(3))
-    if former != "sdpa" and sinks is None:  # a sink takes all the weight of an empty row
+    # Beside a bias, "sdpa" masks as "eager" does. A sink takes all the weight of an empty row.
+    if (former != "sdpa" or position_bias is not None) and sinks is None:
         sees = structure.sees_any
         if keeps is not None and _differs_by_query(keeps):
             sees = keeps.any(3, keepdim=True)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from ..._blocks.call import Layers
+from ..._dispatch.readback import read_once
 from ..._dispatch.reading import at_path
 from ..._ops.masks import Masks, Memory, Rotation, Sequences
 from ..._ops.variant import UNBOUNDED
-from ..._runtime.tensors import KERNEL_DTYPES
+from ..._runtime.tensors import KERNEL_DTYPES, can_read_back
 from ..._runtime.tracing import as_constant, through_operators
 from .attention import NAME, as_added, read_mask
 from .empty_cache import why_not_empty
@@ -56,12 +57,13 @@ def read_call(layer: Any, x: Tensor, arguments: dict[str, Any]) -> Call | str:
         return rotation
     mask: Any = arguments.get("attention_mask")
     is_causal = arguments.get("is_causal")
-    own = _own_masks(attention, mask, x, is_causal, takes_documents=source is None)
+    takes_documents = source is None and not family.hands_on_bias
+    own = _own_masks(attention, mask, x, is_causal, takes_documents=takes_documents)
     if isinstance(own, str):
         return own
-    masks, structure, takes_means = own
+    masks, structure, may_see_none = own
     is_capped = row.softcap is not None and getattr(attention, row.softcap, None) is not None
-    if takes_means:
+    if may_see_none and _takes_means(layer, attention, structure):
         if is_capped and rotation and row.rotates == "whole" and mask.size(1) == 1:
             masks, rotation = _means_by_rotation(mask, rotation)
         else:
@@ -153,25 +155,45 @@ def _arrange(
 def _own_masks(
     attention: Any, mask: Any, x: Tensor, is_causal: bool | None, *, takes_documents: bool
 ) -> tuple[Masks, Structure, bool] | str:
-    """Also whether a query may see no key, as left padding does, and must get the values' mean.
-
-    That is what "eager" gives it, and "sdpa" gives zeros. A language model's loss reads either.
-    """
+    """Also whether a query may see no key, as left padding does, or padding beyond a window."""
     has_documents = isinstance(mask, LazyMask) and mask._structure.documents is not None
     takes_windows = not has_documents or (takes_documents and not through_operators())
     masks, structure = _arrange(mask, x, x.size(1), takes_windows=takes_windows)
     if masks is None:
         return UNUSUAL
     may_see_none = structure.sees_any is not None
-    if (is_causal or getattr(attention, "is_causal", False)) and x.size(1) != 1:
-        if masks.general is not None:
+    is_causal_call = (is_causal or getattr(attention, "is_causal", False)) and x.size(1) != 1
+    if masks.general is not None:
+        if is_causal_call or slides(attention):
             may_see_none = may_see_none or masks.general.dtype is torch.bool
-        elif not masks.causal:
-            # "sdpa" goes by the flag if it has no mask, and transformers gives none for mere ones.
-            if mask is None and is_causal is None and _follows_sdpa(attention):
-                return _CAUSAL, structure, False
-            return "the attention is causal, and its mask is not"
-    return masks, structure, may_see_none and not _follows_sdpa(attention)
+    elif is_causal_call and not masks.causal:
+        # "sdpa" goes by the flag if it has no mask, and transformers gives none for mere ones.
+        if mask is None and is_causal is None and follows_sdpa(attention):
+            return _CAUSAL, structure, False
+        return "the attention is causal, and its mask is not"
+    return masks, structure, may_see_none
+
+
+def slides(attention: Any) -> bool:
+    """A hint that its model gives it a mask with a window. Only that mask says what is seen."""
+    return attention.__dict__.get("sliding_window") is not None
+
+
+def _takes_means(layer: Any, attention: Any, structure: Structure) -> bool:
+    """Whether a query that sees no key must get the values' mean, which takes a dense mask.
+
+    That is what "eager" gives it. So does "sdpa" beside a position bias, and otherwise zeros. A
+    language model's loss reads either.
+    """
+    if follows_sdpa(attention) and not layer.family.hands_on_bias:
+        return False
+    sees = structure.sees_any
+    if sees is None or structure.right == 0:
+        return True
+    if layer.skip_padding and not (layer.family.is_decoder or layer._keeps_first_position):
+        return False  # such a query is padding
+    # A window on both sides has not been asked whether there is one, since that takes a sync.
+    return not (can_read_back(sees) and read_once(layer, sees, lambda: bool(sees.all()), "all see"))
 
 
 def _means_by_rotation(keeps: Tensor, rotation: Rotation) -> tuple[Masks, Rotation]:
@@ -186,6 +208,6 @@ def _means_by_rotation(keeps: Tensor, rotation: Rotation) -> tuple[Masks, Rotati
     return Masks(None, keeps | alone[:, None], False, True), zeroed
 
 
-def _follows_sdpa(attention: Any) -> bool:
+def follows_sdpa(attention: Any) -> bool:
     name = getattr(getattr(attention, "config", None), "_attn_implementation", None)
     return (former_name(attention) if name == NAME else name) == "sdpa"

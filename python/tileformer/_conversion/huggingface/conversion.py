@@ -44,7 +44,7 @@ def convert(model: nn.Module) -> list[nn.Module]:
 
 
 def _is_an_encoder_that_decodes(module: nn.Module, ours: type) -> bool:
-    if issubclass(ours, Layer) and ours.family.is_decoder:
+    if issubclass(ours, Layer) and ours._has_decoders():
         return False
     return getattr(getattr(module, "config", module), "is_decoder", False)
 

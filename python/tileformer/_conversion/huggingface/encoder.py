@@ -79,7 +79,7 @@ class Encoder(nn.Module):
             if not skips or watched_everywhere():
                 return None
             forward, arguments = super().forward, {**arguments, ZEROED: True}
-            return first._run_zeroed(lambda x: forward(x, **arguments)[0], x, call.masks)
+            return first._run_zeroed(lambda x: [forward(x, **arguments)[0]], x, call.masks)[0]
         if not skips:
             return fused.run(x)
         results = first._run_packed(fused, x, call, arguments)

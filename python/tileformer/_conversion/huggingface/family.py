@@ -6,13 +6,13 @@ A rate's path leads to an `nn.Dropout` that the layer calls, or to a number. A n
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from ..._dispatch.children import IDENTITIES, LINEARS, PlainClasses
+from ..._dispatch.children import LINEARS, PlainClasses
 from ..._dispatch.patches import forwards, unpatched
 from ..._dispatch.reading import at_path
 from ..._modules.reader import NORMS
@@ -75,6 +75,8 @@ def paths(parent: str, *names: str) -> tuple[str, ...]:
 
 
 class Family:
+    by_key: ClassVar[dict[str, "Family"]] = {}  # a graph that is traced can pass a string on
+
     def __init__(
         self,
         layer: type[nn.Module],  # transformers' class
@@ -85,7 +87,7 @@ class Family:
         *,
         norm_first: bool = False,
         rms_norm: type[RMSNorm] | None = None,  # our class for its norms, if not LayerNorm
-        lacks_norms: bool = False,  # an `nn.Identity` may stand for a block's norm
+        may_be_identity: Sequence[str] = (),  # a block's norm, or a dropout
         experts: Experts | None = None,  # in place of the feed-forward block
         functions: Sequence[str] = (),  # of the model's file, that the layer calls
         linears: PlainClasses = LINEARS,
@@ -95,7 +97,12 @@ class Family:
         serves: Sequence[str] = (),  # further arguments, which its subclass of `Layer` follows
         clamps_float16: bool = False,  # its output, to keep it finite
         returns_tuple: bool = False,
+        hands_on_bias: bool = False,  # as T5's blocks do: see `position_bias.py`
+        probed: Sequence[Mapping[str, Any]] = (),  # each tiny layer's arguments after the config
     ) -> None:
+        self.key = f"{layer.__name__} {len(self.by_key)}"
+        self.by_key[self.key] = self
+        self.probed = tuple(probed) or ({"layer_idx": 0} if is_decoder else {},)
         self.layer, self.tiny_config, self.blocks = layer, tiny_config, tuple(blocks)
         self.norm_first, self.linears, self.transposed = norm_first, linears, transposed
         self.is_decoder, self.absent = is_decoder, tuple(absent)
@@ -107,7 +114,7 @@ class Family:
         self.activation = next((b.activation for b in blocks if isinstance(b, Feeds)), None)
         self.rms_norm, self.experts = rms_norm, experts
         self.norms = NORMS if rms_norm is None else forwards(rms_norm, rms_norm.stock)
-        self.block_norms = self.norms | IDENTITIES if lacks_norms else self.norms
+        self.may_be_identity, self.hands_on_bias = tuple(may_be_identity), hands_on_bias
         self.functions = watch(layer.__module__, functions)
         methods = (name for name in ("forward", "feed_forward_chunk") if hasattr(layer, name))
         self.methods = {name: unpatched(getattr(layer, name)) for name in methods}

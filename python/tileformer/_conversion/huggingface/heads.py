@@ -25,7 +25,8 @@ _READS: tuple[tuple[Reads, str], ...] = (
     # A decoder reads the encoder's output under the encoder's mask.
     ("real tokens", "(M?Bart|Marian|Whisper)(Model|MTModel|Encoder|Decoder|DecoderWrapper)"),
     ("real tokens", "(M?Bart|Marian|Whisper)For(ConditionalGeneration|CausalLM)"),
-    ("real tokens", "M?BartForSequenceClassification"),  # at the last end-of-text token
+    ("real tokens", "T5(Model|EncoderModel|Stack|ForConditionalGeneration)"),
+    ("real tokens", "(M?Bart|T5)ForSequenceClassification"),  # at the last end-of-text token
     ("first position", ".*For(Image|Sequence)Classification"),
     ("first position", ".*For(MultipleChoice|NextSentencePrediction|PreTraining)"),
     ("first position", "DPR(Context|Question)?Encoder|Dinov2Model"),

@@ -22,7 +22,7 @@ from ..._runtime.tracing import can_leave_graph, outside_graph, untraced
 from . import empty_cache
 from .arguments import by_name, is_requested
 from .attention import NAME
-from .call import Call, read_call, run_call
+from .call import Call, read_call, run_call, slides
 from .family import Family
 from .former import former_name, is_replaced
 from .functions import why_replaced
@@ -45,34 +45,40 @@ class Layer(nn.Module):
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(self, Layer):  # reverted, under a wrapper that still holds this method
             return type(self).forward(self, hidden_states, *args, **kwargs)
-        forward, is_zeroed = super().forward, kwargs.pop(ZEROED, False)
-        arguments = by_name(self.family.positional, args, kwargs)
+        family, forward, is_zeroed = self.family, super().forward, kwargs.pop(ZEROED, False)
+        arguments = by_name(family.positional, args, kwargs)
         if arguments is None:
             return forward(hidden_states, *args, **kwargs)  # which refuses them
-        if not self.family.returns_tuple:
-            return self._run(
-                hidden_states, arguments, lambda x: forward(x, *args, **kwargs), is_zeroed
-            )
-        others: list[Tensor] = []
+        returns_tuple = family.returns_tuple
 
-        def stock(x: Tensor) -> Tensor:
-            outputs = forward(x, *args, **kwargs)
-            others.extend(outputs[1:])
-            return outputs[0]
+        def stock(x: Tensor) -> Sequence[Any]:
+            result = forward(x, *args, **kwargs)
+            return result if returns_tuple else (result,)
 
-        return self._run(hidden_states, arguments, stock, is_zeroed), *others
+        results = self._run(hidden_states, arguments, stock, is_zeroed)
+        return results if returns_tuple else results[0]
+
+    @classmethod
+    def _has_decoders(cls) -> bool:
+        return cls.family.is_decoder
 
     def _read_call(self, x: Tensor, arguments: dict[str, Any]) -> Call | str:
         return read_call(self, x, arguments)
+
+    def _complete(
+        self, fused: Layers, x: Tensor, arguments: dict[str, Any]
+    ) -> tuple[Layers, tuple[Any, ...]]:
+        """Adds what the children would have made, and gives the results that follow the output."""
+        return fused, ()
 
     def _run(
         self,
         x: Tensor,
         arguments: dict[str, Any],
-        stock: Callable[[Tensor], Tensor],
+        stock: Callable[[Tensor], Sequence[Any]],
         is_zeroed: bool,
-    ) -> Tensor:
-        """`stock` calls the children."""
+    ) -> Sequence[Any]:
+        """The output, and any other results. `stock` gets them from the children."""
         call = self._read_call(x, arguments)
         if isinstance(call, str):
             choose(x, module=self, unfused_because=call)
@@ -81,11 +87,12 @@ class Layer(nn.Module):
         if skips and x.is_cuda and can_leave_graph():
             return outside_graph(self._run, x, arguments, stock, is_zeroed)
         fused = fuse_layers([self], x, call, arguments)
+        fused, others = (None, ()) if fused is None else self._complete(fused, x, arguments)
 
-        def run(x: Tensor) -> Tensor:
+        def run(x: Tensor) -> Sequence[Any]:
             if fused is None:
                 return stock(x)
-            return self._finish(run_call(fused, x, call), call)
+            return self._finish(run_call(fused, x, call), call), *others
 
         if not skips:
             if self.skip_padding and _hides_by_query(call.masks, arguments):
@@ -93,7 +100,7 @@ class Layer(nn.Module):
             return run(x)
         results = self._run_packed(fused, x, call, arguments) if fused and can_pack() else None
         if results is not None:
-            return self._finish(results, call)
+            return self._finish(results, call), *others
         return run(x) if is_zeroed else self._run_zeroed(run, x, call.masks)
 
     def _finish(self, results: Sequence[Tensor], call: Call) -> Tensor:
@@ -115,6 +122,8 @@ class Layer(nn.Module):
         # Other layers know the mask by the same tensor. Looking at a lazy one would build it.
         mask: Any = arguments["attention_mask"]
         mask = call.masks.padding if isinstance(mask, LazyMask) else mask
+        # Where layers with and without a window take turns, each kind has a mask of its own.
+        kind = "sliding" if slides(at_path(self, self.family.attentions[0])) else ""
         if self.family.is_decoder:
             is_padded = call.memory is not None and call.memory.masks.padding is not None
             memory_mask = arguments["encoder_attention_mask"] if is_padded else None
@@ -124,10 +133,11 @@ class Layer(nn.Module):
                 x,
                 mask,
                 memory_mask,
+                kind=kind,
                 predicts=True,
                 returns_keys=call.cache is not None,
             )
-        plan = plan_packing(self, fused, x, mask)
+        plan = plan_packing(self, fused, x, mask, kind)
         if self._keeps_first_position and (plan.moved or plan.shortest == 0):
             warn_once(
                 "computing the padding, because it is not all behind real tokens, and the model's "
@@ -136,14 +146,23 @@ class Layer(nn.Module):
             return None
         return [run_packed(fused, x, plan)]
 
-    def _run_zeroed(self, run: Callable[[Tensor], Tensor], x: Tensor, masks: Masks) -> Tensor:
+    def _run_zeroed(
+        self, run: Callable[[Tensor], Sequence[Any]], x: Tensor, masks: Masks
+    ) -> Sequence[Any]:
         assert masks.padding is not None
         rows = masks.padding[:, 0, 0]
         real = rows if rows.dtype is torch.bool else ~hidden_positions(rows)
         if self.family.is_decoder:
             real = real | F.pad(real[:, 1:], (0, 1))  # and the positions that predict them
         hidden = real[:, :1] > real if self._keeps_first_position else ~real
-        return run_zeroed(run, x, hidden, True, _NAMES)
+        others: list[Any] = []
+
+        def output_of(x: Tensor) -> Tensor:
+            results = run(x)
+            others.extend(results[1:])
+            return results[0]
+
+        return run_zeroed(output_of, x, hidden, True, _NAMES), *others
 
     def _why_called(self, arguments: dict[str, Any]) -> str | None:
         """The reasons that do not lie in the modules themselves, which are plain."""
@@ -175,7 +194,7 @@ class Layer(nn.Module):
         path = self.family.activation
         activation = None if path is None else at_path(self, path)
         kind = type(activation) if isinstance(activation, nn.Module) else activation
-        return _disagreement(type(self), kind, attention)
+        return _disagreement(self.family.key, kind, attention)
 
 
 class ChunkedLayer(Layer):
@@ -213,5 +232,5 @@ def _hides_by_query(masks: Masks, arguments: dict[str, Any]) -> bool:
 
 
 @untraced
-def _disagreement(cls: type[Layer], activation: Any, attention: str) -> str | None:
-    return disagreement(cls.family, activation, attention)
+def _disagreement(key: str, activation: Any, attention: str) -> str | None:
+    return disagreement(Family.by_key[key], activation, attention)

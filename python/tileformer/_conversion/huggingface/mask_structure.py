@@ -1,7 +1,8 @@
 """Finding the windows and documents in the mask that transformers asks for.
 
 Nothing is assumed of its mask function. That is evaluated everywhere, a slab of queries at a time,
-and a structure is returned only if it gives the very same mask.
+and a structure is returned only if it gives the very same mask. That takes a host sync, so a window
+is remembered by the function's formula, and serves any mask that is no longer.
 """
 
 from collections.abc import Iterator
@@ -14,8 +15,12 @@ from transformers import masking_utils
 
 from ..._ops.masks import Sequences
 from ..._ops.variant import UNBOUNDED
+from .mask_formula import formula_of
 
 _SCORES_AT_ONCE = 2**26
+_MOST_WINDOWS = 64
+# By formula and offset: the length that was evaluated, and the left and right that were found.
+_windows: dict[tuple[str, int], tuple[int, int, int]] = {}
 
 
 class Structure(NamedTuple):
@@ -24,7 +29,7 @@ class Structure(NamedTuple):
     left: int
     right: int
     padding: Tensor | None = None  # [batch, 1, 1, keys], in which True keeps
-    sees_any: Tensor | None = None  # [batch, 1, queries, 1], where padding leaves a query no key
+    sees_any: Tensor | None = None  # [batch, 1, queries, 1], if padding may leave a query no key
     documents: Sequences | None = None  # over the batch's tokens in a row; never with padding
 
     def to(self, device: torch.device) -> "Structure":
@@ -69,11 +74,33 @@ def find_structure(arguments: dict[str, Any], *, can_wait: bool = True) -> Struc
     padding = masking_utils.prepare_padding_mask(arguments.get("attention_mask"), length, offset)
     if padding is not None and (padding.dim() != 2 or padding.dtype is not torch.bool):
         return None
-    structure = CAUSAL if is_causal else _evaluate(arguments)
+    structure = CAUSAL if is_causal else _recall_or_evaluate(arguments)
     if structure is None or padding is None:
         return structure
     real = padding[:, offset : offset + length].expand(batch, -1)
-    return _with_padding(structure, real, can_wait)
+    # An encoder's other mask keeps its padding unread too, so nothing makes the host wait.
+    is_two_sided = structure.right != 0 and structure.documents is None
+    return _with_padding(structure, real, can_wait and not is_two_sided)
+
+
+def _recall_or_evaluate(arguments: dict[str, Any]) -> Structure | None:
+    formula, length = formula_of(arguments["mask_function"]), arguments["q_length"]
+    if formula is None:
+        return _evaluate(arguments)
+    key = formula, arguments.get("q_offset", 0)
+    known, left, right = _windows.get(key, (0, 0, 0))
+    if length <= known:
+        return Structure(_bound(left, length), _bound(right, length))
+    found = _evaluate(arguments)
+    if found is not None and found.documents is None:
+        if len(_windows) >= _MOST_WINDOWS:
+            _windows.clear()
+        _windows[key] = length, found.left, found.right
+    return found
+
+
+def _bound(reach: int, longest: int) -> int:
+    return UNBOUNDED if 0 < reach >= longest - 1 else reach
 
 
 def _evaluate(arguments: dict[str, Any]) -> Structure | None:
@@ -98,7 +125,7 @@ def _evaluate(arguments: dict[str, Any]) -> Structure | None:
         return None
     starts = F.pad(opens.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
     longest = int(starts.diff().max())
-    left, right = (UNBOUNDED if 0 < reach >= longest - 1 else reach for reach in (left, right))
+    left, right = _bound(left, longest), _bound(right, longest)
     if len(starts) == batch + 1:
         return Structure(left, right)
     return Structure(left, right, documents=Sequences(starts.to(firsts[0].device), longest))
@@ -128,9 +155,8 @@ def _spans_of_rows(slab: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _with_padding(structure: Structure, real: Tensor, can_wait: bool) -> Structure | None:
     length = real.size(1)
     left, right = (length if reach == UNBOUNDED else reach for reach in structure[:2])
-    before = F.pad(real.cumsum(1), (1, 0))  # how many real keys come before each place
-    query = torch.arange(length, device=real.device)
-    sees = before[:, (query + right + 1).clamp(max=length)] > before[:, (query - left).clamp(min=0)]
+    counts = F.pad(real, (left + 1, right)).cumsum(1)  # [i]: the real keys before query i's window
+    sees = counts[:, left + right + 1 :] > counts[:, :length]
     hides_none, all_see = torch.stack([real.all(), sees.all()]).tolist() if can_wait else (0, 0)
     if hides_none:
         return structure

@@ -1,6 +1,7 @@
 """What stands before one of transformers' RMS norms among the bases, each model having its own."""
 
 import functools
+import itertools
 from typing import Any, ClassVar
 
 import torch
@@ -50,7 +51,9 @@ class RMSNorm(nn.Module):
         if self._weight_offset:
             weight = weight.float() + self._weight_offset
         eps = getattr(self, self._eps_name)
-        y = rms_norm(x if x.dtype is dtype else x.to(dtype), weight.shape, weight, eps)
+        if x.dtype is not dtype:  # never narrowed, since only the result is sure to fit
+            x = x.to(torch.promote_types(x.dtype, dtype))
+        y = rms_norm(x, weight.shape, weight, eps)
         return y if y.dtype is dtype else y.to(dtype)
 
     def _why_stock(self, x: Tensor, weight: Tensor) -> str | None:
@@ -108,5 +111,7 @@ def _agrees(cls: type[RMSNorm], draw: Draw) -> bool:
     expected = x * (x.square().mean(1, True) + norm.eps).rsqrt()
     with StaysFloat64():
         agrees = torch.allclose(module(x), expected * (module.weight + norm.weight_offset))
-    dtype = cls._result_dtype(torch.bfloat16, torch.float32)
-    return agrees and module.float()(x.bfloat16()).dtype is dtype
+    return agrees and all(
+        module.to(weight)(x.to(input)).dtype is cls._result_dtype(input, weight)
+        for input, weight in itertools.permutations((torch.bfloat16, torch.float32))
+    )

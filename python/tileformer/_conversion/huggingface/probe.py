@@ -1,7 +1,7 @@
 """Checking that the installed transformers computes what a family's table says it does."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from ..._dispatch.reading import at_path
 from ..._ops.masks import Masks, Memory, Rotation
 from .. import probe
 from ..probe import BATCH, HEADS, HIDDEN, LENGTH, WIDTH, Call, Draw
+from . import position_bias
 from .family import Attends, Family
 from .reader import describe_blocks, head_size, without_memory
 
@@ -26,23 +27,27 @@ _CAP = 2.0  # which most scores reach
 def disagreement(family: Family, activation: Any, attention: str) -> str | None:
     """`activation` is a function or a module's class, and `attention` an implementation's name."""
 
-    def check(rows: Any, has_memory: bool) -> str | None:
+    def check(rows: Any, has_memory: bool, options: Mapping[str, Any]) -> str | None:
         def reader(layer: nn.Module) -> Description | str:
             return describe_blocks(layer, family, rows)
 
         name = f"this transformers' {family.layer.__name__}"
-        build = functools.partial(_tiny_layer, family, activation, attention)
+        build = functools.partial(_tiny_layer, family, activation, attention, options)
         calls = functools.partial(_calls, family, attention, has_memory)
         return probe.disagreement(name, build, reader, calls, _RATES)
 
-    reason = check(family.blocks, family.has_memory)
-    return reason or (check(without_memory(family), False) if family.has_memory else None)
+    forms: list[Any] = [(family.blocks, family.has_memory)]
+    forms += [(without_memory(family), False)] if family.has_memory else []
+    reasons = (check(rows, has, options) for options in family.probed for rows, has in forms)
+    return next(filter(None, reasons), None)
 
 
-def _tiny_layer(family: Family, activation: Any, attention: str) -> nn.Module:
+def _tiny_layer(
+    family: Family, activation: Any, attention: str, options: Mapping[str, Any]
+) -> nn.Module:
     config = family.tiny_config(WIDTH, HEADS, HIDDEN)
     config._attn_implementation = attention
-    layer: Any = family.layer(config, **({"layer_idx": 0} if family.is_decoder else {}))
+    layer: Any = family.layer(config, **options)
     if family.activation is not None:
         _put(layer, family.activation, activation() if isinstance(activation, type) else activation)
     if family.experts is not None:  # they are called, so any function shows how they are joined
@@ -99,6 +104,31 @@ def _calls(
     yield call(functools.partial(run, attention_mask=mask), masks)
     if family.cache is not None:
         yield call(functools.partial(run_with_cache, attention_mask=mask), masks)
+    if family.hands_on_bias:
+        yield from _calls_of_biases(layer, module, arguments | {"attention_mask": mask}, draw)
     is_causal = getattr(module, "is_causal", False)
     masks = Masks(None, bias, is_causal and attention == "sdpa")
     yield call(functools.partial(run, attention_mask=None), masks)
+
+
+def _calls_of_biases(
+    layer: nn.Module, attention: Any, arguments: dict[str, Any], draw: Draw
+) -> Iterator[Call]:
+    """As the first block, which makes them, and as a later one. Both must hand them on."""
+    source, mask = arguments.get("encoder_hidden_states"), arguments["attention_mask"]
+
+    def run(x: Tensor, given: dict[str, Any], expected: list[Tensor]) -> Tensor:
+        output, *returned = layer(x, **arguments | given)
+        found = [bias for bias in returned if bias is not None]
+        agrees = len(returned) == 2 and len(found) == 1 + (source is not None)
+        return output if agrees and all(map(torch.equal, found, expected)) else output * torch.nan
+
+    made = attention.compute_bias(LENGTH, LENGTH, device=mask.device, past_seen_tokens=0)
+    others = [draw(1, HEADS, LENGTH, keys) for keys in (LENGTH, _MEMORY_LENGTH)]
+    for given, biases in ([None, None], [made, 0 * others[1]]), (others, others):
+        memory = None
+        if source is not None:
+            memory = Memory(source, Masks(arguments["encoder_attention_mask"], biases[1]))
+        named = dict(zip(position_bias.ARGUMENTS, given, strict=True))
+        call = functools.partial(run, given=named, expected=biases)
+        yield Call(call, Masks(mask, biases[0]), memory)

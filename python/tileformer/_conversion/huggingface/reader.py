@@ -16,7 +16,7 @@ from ..._blocks.description import (
     Norm,
     Projection,
 )
-from ..._dispatch.children import DROPOUTS, IDENTITIES, difference, recognise
+from ..._dispatch.children import DROPOUTS, IDENTITIES, PlainClasses, difference, recognise
 from ..._dispatch.patches import forwards
 from ..._dispatch.projections import read_linears
 from ..._dispatch.reading import at_path, norm, rate
@@ -52,7 +52,11 @@ def without_memory(family: Family) -> list[Attends | Feeds]:
 
 
 def head_size(attention: Any) -> int:
-    return getattr(attention, "head_dim", None) or attention.attention_head_size
+    """Zero for a module of the user's that has none."""
+    for name in ("head_dim", "key_value_proj_dim", "attention_head_size"):
+        if size := getattr(attention, name, None):
+            return size
+    return 0
 
 
 def group_size(attention: Any) -> int:
@@ -70,7 +74,7 @@ def describe_blocks(
             return f"{name} is patched"
     for path in family.absent:
         if at_path(layer, path) is not None:
-            return f"it has an {path}"
+            return f"it has {'an' if path[0] in 'aeiou' else 'a'} {path}"
     blocks = []
     for row in rows:
         block = _why_called(layer, family, row) or _block(layer, family, row)
@@ -93,7 +97,9 @@ def _why_called(layer: nn.Module, family: Family, row: Attends | Feeds) -> str |
         holder = row.join.drop_path.rpartition(".")[0]
         called[holder] = {**called[holder], **IDENTITIES}
     others = row.join.output_norm, *(row.head_norms if isinstance(row, Attends) else ())
-    norms = {row.join.norm: family.block_norms, **{path: family.norms for path in others if path}}
+    norms = {
+        path: _allowed(family, path, family.norms) for path in (row.join.norm, *others) if path
+    }
     for path, classes in (*called.items(), *norms.items()):
         child = at_path(layer, path)
         change = difference(child, classes, RECORDER)
@@ -103,10 +109,14 @@ def _why_called(layer: nn.Module, family: Family, row: Attends | Feeds) -> str |
             return f"{path} {change}"
     for site in (row.rate, row.join.rate):
         if site and not isinstance(dropout := at_path(layer, site), (int, float)):
-            change = difference(dropout, DROPOUTS)
+            change = difference(dropout, _allowed(family, site, DROPOUTS))
             if change is not None:
                 return f"{site} {change}"
     return None
+
+
+def _allowed(family: Family, path: str, classes: PlainClasses) -> PlainClasses:
+    return {**classes, **IDENTITIES} if path in family.may_be_identity else classes
 
 
 def _block(layer: nn.Module, family: Family, row: Attends | Feeds) -> Block | str:
@@ -135,7 +145,7 @@ def _block(layer: nn.Module, family: Family, row: Attends | Feeds) -> Block | st
 def _norm(layer: nn.Module, family: Family, path: str) -> Norm:
     module = at_path(layer, path)
     if isinstance(module, nn.Identity):
-        return NO_NORM
+        return Norm(None, None, 0.0, NO_NORM.kind)  # a graph would take a global's eps for a symbol
     return norm(layer, path) if family.rms_norm is None else family.rms_norm.describe(module, path)
 
 
@@ -198,6 +208,6 @@ def _feed_forward(
 def _rate(layer: nn.Module, path: str | None) -> float:
     found = at_path(layer, path) if path else None
     if path is None or not isinstance(found, (int, float)):
-        return rate(found)
+        return 0.0 if isinstance(found, nn.Identity) else rate(found)
     holder = path.removesuffix(".p").rpartition(".")[0]
     return as_constant(found) if (at_path(layer, holder) if holder else layer).training else 0.0

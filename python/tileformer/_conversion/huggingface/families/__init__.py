@@ -13,6 +13,7 @@ _FAMILIES = (
     *("bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm_roberta"),
     *("clip", "deit", "dinov2", "siglip", "vit"),
     *("bart", "gpt2", "marian", "mbart", "wav2vec2", "whisper"),
+    *("modernbert", "t5"),
     *("gemma2", "gemma3", "llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe"),
 )
 _IN_OLD_PICKLES = {

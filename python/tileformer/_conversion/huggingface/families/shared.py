@@ -14,10 +14,10 @@ _Config = type[PreTrainedConfig]
 QKV = "q_proj", "k_proj", "v_proj"
 
 
-def sized(config: _Config) -> Callable[[int, int, int], PreTrainedConfig]:
+def sized(config: _Config, **others: Any) -> Callable[[int, int, int], PreTrainedConfig]:
     """For a config that has the usual names."""
     return lambda width, heads, hidden: config(
-        hidden_size=width, num_attention_heads=heads, intermediate_size=hidden
+        hidden_size=width, num_attention_heads=heads, intermediate_size=hidden, **others
     )
 
 
