@@ -15,7 +15,7 @@ from support.profiling import kernels_of
 from tileformer._conversion.huggingface import norm
 from tileformer._conversion.probe import StaysFloat64
 
-KINDS = ["Llama", "Gemma2"]
+KINDS = ["Llama", "Gemma2", "T5"]
 # The weight's dtype, the input's, and autocast's.
 PRECISIONS = [
     (torch.float32, torch.float32, None),
@@ -27,7 +27,8 @@ PRECISIONS = [
 
 
 def twins(family, device):
-    stock = build(family, device).norm
+    model = build(family, device)
+    stock = model.encoder.final_layer_norm if family == "T5" else model.norm
     return stock, tileformer.convert(copy.deepcopy(stock))
 
 
@@ -61,7 +62,7 @@ def test_it_is_one_kernel():
     assert not any("reduce" in name for name in names)
 
 
-@pytest.mark.parametrize("family", LLAMAS)
+@pytest.mark.parametrize("family", [*LLAMAS, "T5"])
 def test_the_probe_agrees_and_draws_nothing(family):
     ours, x = twins(family, "cpu")[1], torch.ones(64)
     state = torch.get_rng_state()

@@ -14,13 +14,13 @@ import torch.nn.functional as F
 
 import tileformer
 from support.accuracy import assert_accurate, same_operators_off_the_gpu, stock_training_path
-from support.huggingface import transformers
+from support.huggingface import fusing, transformers
 from support.layers import PRECISIONS
-from support.whole_models import check, fused
-from tileformer._conversion.probe import StaysFloat64
+from support.whole_models import check, fused, widely
 
 MODEL = os.environ.get("TILEFORMER_TEST_MODEL", "sentence-transformers/all-MiniLM-L6-v2")
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT_TO_TEXT = "google/flan-t5-small"
 OTHERS = [
     "distilbert/distilgpt2",
     "openai/whisper-tiny",
@@ -127,7 +127,7 @@ def test_other_families(name):
     for lean in (False, True):
         ours = tileformer.convert(copy.deepcopy(stock), skip_padding=lean, save_memory=lean)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # for the convolutions
-            check(stock, ours, inputs)
+            check(stock, ours, inputs, keeps_weights=True)
 
 
 def predict(model, batch, autocast=None):
@@ -150,10 +150,48 @@ def test_a_language_model(autocast):
     except OSError as error:
         pytest.skip(f"{name} cannot be loaded: {error}")
     with stock_training_path():
-        peer, wide = predict(stock, batch, autocast), copy.deepcopy(stock).double()
-        with StaysFloat64():
-            exact = predict(wide, batch)
+        peer, exact = predict(stock, batch, autocast), widely(stock, lambda m: predict(m, batch))
     for lean in (False, True):
         ours = tileformer.convert(copy.deepcopy(stock), skip_padding=lean, save_memory=lean)
         results = fused(ours, functools.partial(predict, ours, batch, autocast))
+        assert_accurate(results, peer, exact, autocast or torch.float32)
+
+
+def answer(model, batch, autocast=None):
+    """The real targets' logits, and under their loss the blocks' gradients, as one."""
+    with torch.autocast(model.device.type, autocast, enabled=autocast is not None):
+        output = model(**batch)
+    blocks = [*model.encoder.block.parameters(), *model.decoder.block.parameters()]
+    joined = torch.cat([g.flatten() for g in torch.autograd.grad(output.loss, blocks)])
+    return {"logits": output.logits.detach()[batch["labels"] >= 0], "gradients": joined}
+
+
+def test_text_to_text(device):
+    name = os.path.join(os.environ.get("TILEFORMER_TEST_MODELS", ""), TEXT_TO_TEXT)
+    try:
+        stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be loaded: {error}")
+    count = len(WEATHER) if device == "cuda" else 2
+    source, target = (
+        tokenizer(texts[:count], padding=True, return_tensors="pt").to(device)
+        for texts in (WEATHER, COOKING)
+    )
+    real, stock = target["attention_mask"], stock.to(device)
+    batch = {**source, "decoder_attention_mask": real}
+    batch["labels"] = target["input_ids"].where(real.bool(), -100)
+    ours = tileformer.convert(copy.deepcopy(stock), skip_padding=True, save_memory=True)
+    if device == "cpu":  # the reference stands in for the kernels
+        with fusing(device, packs=True):
+            results = fused(ours, lambda: answer(ours, batch))
+        for key, expected in answer(stock, batch).items():
+            assert (results[key] - expected).abs().max() < 1e-4 * expected.abs().max(), key
+        return
+    with stock_training_path():
+        exact = widely(stock, lambda model: answer(model, batch))
+    for autocast in (None, torch.bfloat16):
+        results = fused(ours, functools.partial(answer, ours, batch, autocast))
+        with stock_training_path():
+            peer = answer(stock, batch, autocast)
         assert_accurate(results, peer, exact, autocast or torch.float32)

@@ -18,7 +18,6 @@ from support.layers import our_layer, stock_layer
 from tileformer._blocks.description import tensor_names
 from tileformer._blocks.reference import Reference
 from tileformer._conversion.probe import StaysFloat64
-from tileformer._dispatch.children import IDENTITIES
 from tileformer._dispatch.reading import read
 from tileformer._modules.reader import describe
 from tileformer._ops.masks import Masks, Memory, Rotation
@@ -36,6 +35,18 @@ LLAMA_VARIANTS = {
     "Llama, all key heads": ("Llama", {"num_key_value_heads": 4, "attn_implementation": "eager"}),
     "Gemma2, no cap": ("Gemma2", {"attn_logit_softcapping": None}),
 }
+MODERNBERT_VARIANTS = {
+    "ModernBert": ("ModernBert", {}),
+    "ModernBert, biases and dropout": (
+        "ModernBert",
+        {"attention_bias": True, "mlp_bias": True, "norm_bias": True, "attention_dropout": 0.5},
+    ),
+}
+T5_VARIANTS = {
+    "T5, gated": ("T5", {}),
+    "T5, ReLU": ("T5", {"feed_forward_proj": "relu", "d_kv": 16, "attn_implementation": "eager"}),
+}
+ALL_VARIANTS = VARIANTS | LLAMA_VARIANTS | MODERNBERT_VARIANTS | T5_VARIANTS
 _RATES = ("dropout", "attention_dropout", "activation_dropout", "dropout_prob")
 
 
@@ -137,13 +148,40 @@ def test_llama_and_its_kind(family, options):
         assert_rotating_layer_described(stock, 8 if family == "Phi3" else stock.self_attn.head_dim)
 
 
+@pytest.mark.parametrize("variant", MODERNBERT_VARIANTS)
+def test_modernbert(variant):
+    family, options = MODERNBERT_VARIANTS[variant]
+    for stock in map(stock_twin, layers_of(family, **options)[:2]):  # the first lacks a norm
+        stock.attn.attention_dropout = stock.attn.out_drop.p = 0.0
+        for _ in each_dropout_in_turn(stock):
+            assert_rotating_layer_described(stock, 16)
+
+
+@pytest.mark.parametrize(("family", "options"), T5_VARIANTS.values(), ids=T5_VARIANTS)
+def test_t5(family, options):
+    for stock in map(stock_twin, layers_of(family, **options)[1::2]):
+        leaves = {"attention_mask": draw(5, 1, 5, 5), "position_bias": draw(1, 4, 5, 5)}
+        masks, memory = Masks(*leaves.values()), None
+        if stock.is_decoder:
+            call = functools.partial(stock, **leaves)
+            reader = hf_reader.describe_without_memory
+            assert_described(stock, reader, lambda x, f=call: f(x)[0], masks, **leaves)
+            memory = Memory(draw(5, 7, 64), Masks(draw(5, 1, 5, 7), draw(1, 4, 5, 7)))
+            leaves["encoder_hidden_states"] = memory.tokens
+            leaves["encoder_attention_mask"] = memory.masks.padding
+            leaves["encoder_decoder_position_bias"] = memory.masks.general
+        call, reader = functools.partial(stock, **leaves), hf_reader.describe
+        for _ in each_dropout_in_turn(stock):
+            assert_described(stock, reader, lambda x, f=call: f(x)[0], masks, memory, **leaves)
+
+
 def test_a_block_lacks_its_norm_only_if_its_table_allows():
     stock = stock_twin(first_layer("Llama"))
     stock.input_layernorm = nn.Identity()
     assert hf_reader.describe(stock) == "input_layernorm is a Identity"
-    stock.family = copy.copy(stock.family)
-    stock.family.block_norms = stock.family.norms | IDENTITIES
-    assert_rotating_layer_described(stock, 16)
+    stock = stock_twin(first_layer("ModernBert"))
+    stock.mlp_norm = nn.Identity()
+    assert hf_reader.describe(stock) == "mlp_norm is a Identity"
 
 
 @pytest.mark.parametrize("family", ["Bart", "Whisper"])
@@ -196,11 +234,11 @@ def test_a_models_layers_share_one_reading():
     assert read(first, hf_reader.describe)[0] is read(second, hf_reader.describe)[0]
 
 
-@pytest.mark.parametrize("variant", VARIANTS | LLAMA_VARIANTS)
+@pytest.mark.parametrize("variant", ALL_VARIANTS)
 def test_the_probe_agrees_and_draws_nothing(variant):
     from tileformer._conversion.huggingface.probe import disagreement
 
-    family, options = (VARIANTS | LLAMA_VARIANTS)[variant]
+    family, options = ALL_VARIANTS[variant]
     layers, state = layers_of(family, **options), torch.get_rng_state()
     disagreement.cache_clear()
     with torch.autocast("cpu"), torch.inference_mode(), tileformer.strict():
@@ -266,7 +304,26 @@ def _with_heads_in_turn(true):
     return forward
 
 
+def _returning(index, edit):
+    def change(true):
+        def forward(self, *args, **kwargs):
+            results = true(self, *args, **kwargs)
+            return tuple(edit(x) if i == index else x for i, x in enumerate(results))
+
+        return forward
+
+    return change
+
+
 RELEASES = {
+    "a local window of its own": ("ModernBert", "attn", _in_a_window),
+    "a bias that is handed on changed": ("T5", "layer.0", _returning(1, torch.neg)),
+    "a bias that is made otherwise": (
+        "T5",
+        "layer.0.SelfAttention",
+        _with("has_relative_attention_bias", False),
+    ),
+    "no bias for the memory": ("T5", "layer.1", _edited(position_bias=lambda _: None)),
     "a window of its own": ("Mistral", "self_attn", _in_a_window),
     "no cap": ("Gemma2", "self_attn", _with("attn_logit_softcapping", None)),
     "other groups": ("Gemma2", "self_attn", _with_heads_in_turn),

@@ -45,7 +45,7 @@ _SIZES = {name: value for value, names in _NAMES.items() for name in names.split
 _RATES = (
     *("dropout", "attention_dropout", "activation_dropout", "hidden_dropout"),
     *("hidden_dropout_prob", "attention_probs_dropout_prob"),
-    *("resid_pdrop", "embd_pdrop", "attn_pdrop"),
+    *("resid_pdrop", "embd_pdrop", "attn_pdrop", "mlp_dropout", "dropout_rate"),
 )
 _TOKENS = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 3, "decoder_start_token_id": 0}
 _LLAMA = {**_TOKENS, "num_key_value_heads": 2, "rms_norm_eps": 0.01}
@@ -66,6 +66,15 @@ _SPECIAL = {
     "Mixtral": {**_SLIDES, **_EXPERTS},
     **dict.fromkeys(("CLIPText", "SiglipText", "Marian", "GPT2"), _TOKENS),
     "Whisper": {**_TOKENS, "begin_suppress_tokens": None},
+    "ModernBert": {
+        **{**_TOKENS, "cls_token_id": 0, "sep_token_id": 3, "norm_eps": 0.01},
+        **{"num_hidden_layers": 3, "local_attention": WINDOW},  # the last two have the window
+    },
+    "T5": {
+        **{"d_ff": 96, "d_kv": 32, "num_heads": 4, "num_layers": 2, "layer_norm_epsilon": 0.01},
+        **{"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12},
+        "feed_forward_proj": "gated-gelu",
+    },
     "Dinov2": {"layerscale_value": 0.5, "mlp_ratio": 2},
 }
 
@@ -77,6 +86,8 @@ def build(family, device, task="Model", dropout=0.0, **options):
     if family in LLAMAS:  # some releases give Gemma 2 an "sdpa" that ignores its cap
         attention = "eager" if family == "Gemma2" else "sdpa"
         options = {"attn_implementation": attention, "experts_implementation": "eager", **options}
+    if family == "T5":
+        options = {"decoder_start_token_id": 0, **options}
     own = {name: copy.deepcopy(sizes[name]) for name in fields & sizes.keys()}
     name = (family + task).replace("Gemma3TextForCausalLM", "Gemma3ForCausalLM")
     return randomised(getattr(transformers, name)(config_class(**own | options))).to(device).train()
@@ -94,7 +105,7 @@ def inputs_for(family, device, lengths=(17, 5, 11)):
     inputs = {"input_ids": tokens, "attention_mask": mask}
     if family == "Whisper":
         inputs = {"input_features": torch.randn(batch, 4, 2 * _LENGTH, device=device)}
-    if family in SEQ2SEQ:
+    if family in (*SEQ2SEQ, "T5"):
         inputs["decoder_input_ids"] = tokens.flip(1)[:, :_TARGET_LENGTH]
         inputs["decoder_attention_mask"] = mask.roll(1, 0)[:, :_TARGET_LENGTH]
     return inputs

@@ -3,20 +3,51 @@
 import contextlib
 import copy
 import functools
+import pickle
+import re
+import warnings
+from unittest import mock
 
 import torch
 from torch import nn
 
+import tileformer
+from tileformer._blocks.call import Layers
 from tileformer._conversion.probe import StaysFloat64
 from tileformer._diagnostics.explain import recorded_choices
 
-from .accuracy import assert_accurate_over_draws, differentiate, stock_training_path
-from .huggingface import fused_layers, transformers, with_key_biases_joined
+from .accuracy import (
+    assert_accurate,
+    assert_accurate_over_draws,
+    differentiate,
+    stock_training_path,
+)
+from .huggingface import build, fused_layers, transformers, with_key_biases_joined
 from .layers import with_unlike_tokens
 
 
 def assert_close(ours, expected):
     torch.testing.assert_close(ours, expected, atol=2e-4, rtol=2e-4)
+
+
+def twins(family, device, task="Model", *, lean=False, **options):
+    stock = build(family, device, task, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "tileformer")
+        return stock, tileformer.convert(copy.deepcopy(stock), skip_padding=lean, save_memory=lean)
+
+
+@contextlib.contextmanager
+def kernel_calls():
+    """Each call's layers, tokens and sequences."""
+    calls, results = [], Layers.results
+
+    def record(layers, tokens, sequences, returns_keys):
+        calls.append((layers, tokens, sequences))
+        return results(layers, tokens, sequences, returns_keys)
+
+    with mock.patch.object(Layers, "results", record):
+        yield calls
 
 
 def choices_of(model, call):
@@ -71,7 +102,7 @@ def run(model, inputs, autocast=None):
 
 
 def _is_also_ours(name):
-    return "relative_attention_bias" in name or name == "norm.weight"
+    return re.search(r"relative_attention_bias|^(final_|\w+\.final_layer_)?norm\.weight", name)
 
 
 def _layers(model):
@@ -79,20 +110,63 @@ def _layers(model):
     return [m for name, m in model.named_modules() if f"..{name}".split(".")[-2] in names]
 
 
-def check(stock, ours, inputs):
+def widely(model, call):
+    """`call` on a float64 copy, in which no norm or rotation goes by way of float32."""
+
+    def stays_float64(function, *args):
+        with StaysFloat64():
+            return function(*args)
+
+    wide = copy.deepcopy(model).double()
+    if any(hasattr(module, "rotary_emb") for module in wide.modules()):
+        return stays_float64(call, wide)
+    for module in wide.modules():  # and no more of T5, since float32 decides its buckets
+        if type(module).__name__ == "T5LayerNorm":
+            module.forward = functools.partial(stays_float64, module.forward)
+    return call(wide)
+
+
+@torch.no_grad()
+def _redrawn(model):
+    """T5's scores have no scale but its queries'."""
+    for module in with_unlike_tokens(model).modules():
+        if type(module).__name__ == "T5Attention":
+            for parameter in module.q.parameters():
+                parameter *= module.key_value_proj_dim**-0.5
+    return model
+
+
+def check(stock, ours, inputs, *, keeps_weights=False):
+    """On a GPU both get new weights for each draw, unless it `keeps_weights`."""
     if ours.device.type != "cuda":
         assert_close(fused(ours, lambda: run(ours, inputs)), run(stock, inputs))
         return
 
     def draw(autocast):
-        ours.load_state_dict(with_unlike_tokens(stock).state_dict())
+        if not keeps_weights:
+            ours.load_state_dict(_redrawn(stock).state_dict())
         results = fused(ours, lambda: run(ours, inputs, autocast))
         with stock_training_path():
-            peer, wide = run(stock, inputs, autocast), copy.deepcopy(stock).double()
-            with StaysFloat64() if hasattr(stock, "rotary_emb") else contextlib.nullcontext():
-                exact = run(wide, inputs)
+            peer, exact = run(stock, inputs, autocast), widely(stock, lambda m: run(m, inputs))
         return results, peer, exact, exact
 
     for autocast in (None, torch.bfloat16):
         again = functools.partial(draw, autocast)
-        assert_accurate_over_draws(again(), again, autocast or torch.float32)
+        if keeps_weights:
+            assert_accurate(*again()[:3], autocast or torch.float32)
+        else:
+            assert_accurate_over_draws(again(), again, autocast or torch.float32)
+
+
+def check_saving(stock, ours, folder):
+    """`ours` skips padding. It saves stock's files, pickles, and reverts to stock's modules."""
+    for name, model in (("stock", stock), ("ours", ours)):
+        model.save_pretrained(folder / name)
+    for file in (folder / "stock").iterdir():
+        assert (folder / "ours" / file.name).read_bytes() == file.read_bytes()
+    twin = pickle.loads(pickle.dumps(ours))
+    assert repr(twin) == repr(stock) and all(layer.skip_padding for layer in fused_layers(twin))
+    for reverted, module in zip(tileformer.revert(twin).modules(), stock.modules(), strict=True):
+        assert type(reverted) is type(module) and vars(reverted).keys() == vars(module).keys()
+        if hasattr(module, "config"):
+            assert reverted.config._attn_implementation == module.config._attn_implementation
