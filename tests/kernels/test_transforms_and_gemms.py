@@ -140,3 +140,20 @@ def test_tf32_only_when_allowed():
 def test_bad_shapes_are_named(device, call, named):
     with pytest.raises(ValueError, match=named):
         call(torch.randn(2, 3, 8, device=device))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "autocast"])
+@pytest.mark.parametrize("shape", [(1024, 8), (8, 256), (16, 2048), (768, 768), (3072, 768)])
+def test_a_weights_gradient_counts_the_last_tokens(shape, dtype):
+    """cuBLAS, left to itself, loses the last few terms of some long sums that it splits."""
+    counts = [64 * tiles + extra for tiles in range(16, 400) for extra in (1, 3, 11)]
+    weight = torch.zeros(shape, device="cuda", dtype=dtype, requires_grad=True)
+    x, grad = (torch.ones(max(counts), n, device="cuda", dtype=torch.bfloat16) for n in shape[::-1])
+    grad[:-1] = 0
+    found = []
+    for count in counts:
+        with torch.autocast("cuda", torch.bfloat16):
+            output = functional.linear(x[-count:], weight)
+        found.append((torch.autograd.grad(output, weight, grad[-count:])[0] == 1).all())
+    assert [n for n, ok in zip(counts, torch.stack(found).tolist(), strict=True) if not ok] == []

@@ -16,6 +16,7 @@ namespace {
 constexpr uint64_t kLargestWorkspace = uint64_t{32} << 20;  // what cuBLAS recommends for Hopper
 constexpr int64_t kLargestBatch = 65535;  // some of cuBLAS's kernels put it in gridDim.z
 constexpr size_t kCachedAlgorithms = 128;
+constexpr const char* kNoAlgorithm = "cuBLASLt has no algorithm for this GEMM";
 
 void check_cublas(cublasStatus_t status, const char* action) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
@@ -112,11 +113,34 @@ struct Plan {
     set(limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(s.d, s.output_dtype));
     set(limits, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(s.d, s.output_dtype));
     const GemmShape rounded = with_rounded_tokens(s);
-    if (rounded != s && choose_for(handle, rounded, limits) && choice_serves(handle)) return;
-    require(choose_for(handle, s, limits), "cuBLASLt has no algorithm for this GEMM");
+    if (rounded == s || !choose_for(handle, rounded, limits) || !choice_serves(handle))
+      require(choose_for(handle, s, limits), kNoAlgorithm);
+    if (sums_every_term(handle, s.k)) return;
+    set(limits, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+        uint32_t{CUBLASLT_REDUCTION_SCHEME_NONE});
+    require(choose_for(handle, s, limits), kNoAlgorithm);
   }
 
  private:
+  // cuBLAS 13.1 gives each part of a split sum k / parts terms, rounded down and
+  // then up to whole tiles. Where that is whole tiles already, the last k % parts terms are lost.
+  // So this takes fewer parts, if it can.
+  bool sums_every_term(cublasLtHandle_t handle, int64_t k) {
+    constexpr int kShallowestTile = 16;
+    int32_t chosen = 0;
+    size_t written = 0;
+    check_cublas(cublasLtMatmulAlgoConfigGetAttribute(&choice.algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
+                                                      &chosen, sizeof(chosen), &written),
+                 "reading a GEMM algorithm");
+    int32_t parts = chosen;
+    while (parts > 1 && k % parts != 0 && k / parts % kShallowestTile == 0) --parts;
+    if (parts == chosen) return true;
+    return parts > 1 &&
+           cublasLtMatmulAlgoConfigSetAttribute(&choice.algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
+                                                &parts, sizeof(parts)) == CUBLAS_STATUS_SUCCESS &&
+           choice_serves(handle);
+  }
+
   bool choose_for(cublasLtHandle_t handle, const GemmShape& s,
                   cublasLtMatmulPreferenceOpaque_t& limits) {
     auto left = describe(s.a, s.m, s.k, s.batch, s.input_dtype);
