@@ -41,7 +41,7 @@ Problem problem_of(std::string_view description, const std::array<int64_t, 4>& s
                   .returns_keys = options.returns_keys,
                   .gpu = {.capability = capability, .multiprocessors = multiprocessors}};
   if (options.autocast_dtype) problem.autocast = kernel_dtype(*options.autocast_dtype);
-  problem.rotation = {sizes[1], 2, DType::kFloat32};  // no step depends on these
+  problem.rotation = {sizes[1], 16, DType::kFloat32};  // nothing that is saved depends on these
   for (size_t i = 0; i < inner_widths.size(); ++i) problem.inner_widths.at(i) = inner_widths[i];
   for (size_t i = 0; i < dtypes.size(); ++i) problem.dtypes.at(i) = kernel_dtype(dtypes[i]);
   for (const Side side : {kOwn, kOfMemory}) {

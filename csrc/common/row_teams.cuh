@@ -17,6 +17,11 @@ __device__ __forceinline__ int64_t last_step(int64_t rows) {
   return (rows - 1) / (blockDim.y * kRows);
 }
 
+// For a kernel that has few registers left to read ahead into.
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // One thread's packs of a matrix. kWhole promises aligned rows made of whole packs.
 template <int kRows, bool kWhole>
 struct ThreadPacks : PackPlace<kRows> {
@@ -53,7 +58,16 @@ struct ThreadPacks : PackPlace<kRows> {
     }
   }
 
-  // Does nothing for a null matrix.
+  // These two do nothing for a null matrix.
+  template <class T>
+  __device__ __forceinline__ void prefetch(const void* matrix, int64_t pitch) const {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      if (matrix != nullptr && this->count(r) > 0)
+        prefetch_to_l2(static_cast<const T*>(matrix) + this->offset(r, pitch));
+    }
+  }
+
   template <class T>
   __device__ __forceinline__ void store(int r, const Pack<T>& pack, void* matrix,
                                         int64_t pitch) const {

@@ -61,22 +61,24 @@ void BlockAttention::project(int index, const Buffer& input, const Buffer& retur
       : returned                   ? returned
                  : temporary("qkv", input.rows, shares_.width(outputs.first, outputs.count));
   const Buffer product = before_norms ? before_norms : by_token;
-  apply_linear(planner_, operands_.first.at(index), input, product, is_repeat);
-  prepare(index, product, by_token, saved);
+  project_heads(planner_, operands_.first.at(index), input, head_steps(index), product, by_token,
+                is_repeat);
+  take(index, by_token, saved);
   if (returned && returned.id != by_token.id) cast_now(planner_, by_token, dtype_, returned);
 }
 
 bool BlockAttention::restore(int index) {
   projected_.at(index) = saved_.projected.at(index);
   const Buffer& product = saved_.before_head_norms.at(index);
-  if (product && !projected_.at(index))
-    prepare(index, product, planner_.temporary_like("qkv", product), {});
+  if (product && !projected_.at(index)) {
+    const Buffer by_token = planner_.temporary_like("qkv", product);
+    prepare_heads(planner_, head_steps(index), product, by_token);
+    take(index, by_token, {});
+  }
   return static_cast<bool>(projected_.at(index));
 }
 
-void BlockAttention::prepare(int index, const Buffer& product, const Buffer& by_token,
-                             const Buffer& by_head) {
-  prepare_heads(planner_, head_steps(index), product, by_token);
+void BlockAttention::take(int index, const Buffer& by_token, const Buffer& by_head) {
   projected_.at(index) =
       problem_.is_tiled() ? by_token : split_heads(by_token, by_head, outputs_.at(index).side);
 }

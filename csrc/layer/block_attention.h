@@ -40,7 +40,7 @@ class BlockAttention {
 
  private:
   HeadSteps head_steps(int index) const;
-  void prepare(int index, const Buffer& product, const Buffer& by_token, const Buffer& by_head);
+  void take(int index, const Buffer& by_token, const Buffer& by_head);
 
   Buffer temporary(const char* name, int64_t rows, int64_t columns);
   Buffer room_for_scores(const char* name);

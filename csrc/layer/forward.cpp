@@ -1,6 +1,6 @@
 // The forward's plan. Each branch ends in a projection, whose bias, dropout and residual sum belong
 // to the norm that follows, or in a pre-norm layer to that GEMM's epilogue where that is faster.
-// A scaled branch has a pass of its own for them.
+// Otherwise a scaled branch has a pass of its own for them.
 #include "layer/block_attention.h"
 #include "layer/pass.h"
 
@@ -69,10 +69,12 @@ class Forward : Pass {
       if (earlier) {
         const Buffer sum = stream_rows("stream", saved_.at(block).norm_input);
         // A norm that is given the sum reads no branch, and writes no sum.
-        if (try_join_in_gemm(*earlier, stream, sum,
-                             size_of(branch_dtype_) + size_of(stream_dtype_))) {
+        const bool is_scaled = layer_.blocks[earlier->block].is_scaled();
+        if (try_join_in_gemm(
+                *earlier, stream, sum,
+                size_of(branch_dtype_) + (is_scaled ? 2 : 1) * size_of(stream_dtype_))) {
           step.stream = sum;
-        } else if (layer_.blocks[earlier->block].is_scaled()) {
+        } else if (is_scaled) {
           join_alone(*earlier, stream, sum);
           step.stream = sum;
         } else {
@@ -110,10 +112,9 @@ class Forward : Pass {
                         int64_t spared_bytes) {
     const Block& block = layer_.blocks[branch.block];
     const BlockOperands& operands = operands_.at(branch.block);
-    return !branch.product && operands.last.bundles.empty() && !block.is_scaled() &&
-           !block.output_norm &&
-           try_project_and_join(planner_, branch.last_input, operands.last.weight(), operands.join,
-                                stream, sum, spared_bytes);
+    return !branch.product && !block.output_norm &&
+           try_project_and_join(planner_, branch.last_input, operands.last, operands.join, stream,
+                                sum, saved_.at(branch.block).branch, spared_bytes);
   }
 
   Buffer product_of(const Branch& branch) {

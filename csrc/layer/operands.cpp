@@ -134,16 +134,19 @@ class Declaration {
 
   std::vector<AdapterBundle> bundles(const Projection& projection, const Shares& shares,
                                      const Outputs& group, int64_t inputs) {
-    std::vector<std::vector<const Adapter*>> alike(1);  // the first have no dropout
+    std::vector<std::vector<const Adapter*>> alike;
     for (const Adapter& adapter : projection.adapters) {
-      if (group.has(projection, adapter.part))
-        (adapter.dropout == 0 ? alike.front() : alike.emplace_back()).push_back(&adapter);
+      if (!group.has(projection, adapter.part)) continue;
+      const auto found = std::ranges::find_if(alike, [&](const auto& others) {
+        return adapter.dropout == 0 && others[0]->dropout == 0 && others[0]->scale == adapter.scale;
+      });
+      (found != alike.end() ? *found : alike.emplace_back()).push_back(&adapter);
     }
     std::vector<AdapterBundle> all;
     for (const std::vector<const Adapter*>& adapters : alike) {
-      if (adapters.empty()) continue;
       AdapterBundle& bundle = all.emplace_back();
       bundle.dropout = Planner::dropout(adapters[0]->site, adapters[0]->dropout, seeds_);
+      bundle.scale = adapters[0]->scale;
       const bool is_wide = !is_forward() && !problem_.autocast && dtype_ == DType::kFloat16 &&
                            std::ranges::any_of(adapters, [&](const Adapter* adapter) {
                              return problem_.dtypes.at(adapter->up) != dtype_;
@@ -158,7 +161,6 @@ class Declaration {
             {.first_rank = std::exchange(ranks, ranks + adapter->rank),
              .first_output = shares.start(adapter->part) - shares.start(group.first),
              .up = casts_.of(up),
-             .scale = adapter->scale,
              .up_in_float32 = is_wide ? cast_now(planner_, up, DType::kFloat32) : Buffer(),
              .grad_down = down_gradient(*adapter, inputs),
              .grad_up = matrix_gradient({adapter->up}, each, adapter->rank)});

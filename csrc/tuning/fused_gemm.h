@@ -33,4 +33,10 @@ inline bool fused_residual_is_faster(const hopper::GemmOperands& p, int64_t spar
   return fused < separate;
 }
 
+// That spares a read and a write of the queries and keys, and beside adapters another of all three.
+inline bool fused_heads_are_faster(const hopper::GemmOperands& p, bool is_adapted,
+                                   int multiprocessors) {
+  return fused_residual_is_faster(p, is_adapted ? 8 : 4, multiprocessors);
+}
+
 }  // namespace tileformer::tuning

@@ -1,12 +1,22 @@
 """Plans of random descriptions, for each architecture: every read finds what was written."""
 
+import collections
 import random
 
 import pytest
 import torch
 
 from support.layers import PRECISIONS
-from support.plans import attention_kinds, can_pack, has_cap, inner_widths, random_description
+from support.plans import (
+    EPILOGUE_BATCH,
+    EPILOGUE_LENGTH,
+    attention_kinds,
+    can_pack,
+    description_for_the_epilogues,
+    has_cap,
+    inner_widths,
+    random_description,
+)
 from tileformer import _C
 from tileformer._blocks.description import (
     Block,
@@ -169,6 +179,28 @@ def test_frozen_weights_cost_neither_saved_bytes_nor_products(norm_first):
     (learning_bytes, learning_products), (frozen_bytes, frozen_products) = map(plans, (False, True))
     assert learning_bytes - frozen_bytes == 2 * (3072 + 768 * norm_first)
     assert (learning_products, frozen_products) == (4, 2)
+
+
+def test_the_cases_for_the_epilogues_reach_them():
+    reached = collections.Counter()
+    for seed in range(96):
+        description, shapes, width = description_for_the_epilogues(random.Random(seed))
+        options = _C.LayerOptions("hopper", False, False, False, None, False, (0, 0))
+        sizes, dtype = (EPILOGUE_BATCH, EPILOGUE_LENGTH, 0, width), torch.bfloat16
+        problem = _C.Problem(
+            *(to_text(description), sizes, inner_widths(description, shapes)),
+            *(dtype, [dtype] * len(shapes), options, 90, 132, 0, None),
+        )
+        backward = problem.plan_backward([*[True] * (1 + len(shapes)), *[False] * 7], True)
+        for plan in (problem.plan_forward(True), backward):
+            steps, buffers, allocations = parts_of(plan)
+            assert [*faults(steps, buffers, allocations)] == [], seed
+            for _, reads, writes, _ in (step for step in steps if step[0] == "fused GEMM"):
+                names = {buffers[buffer][0] for buffer in (*reads, *writes)}
+                rides = any(name.startswith("reduced") for name in names)
+                for name in names & {"cosines", "product or slope", "output", "branch"}:
+                    reached[name, plan is backward, rides] += 1
+    assert len(reached) == 10 and min(reached.values()) >= 3, reached
 
 
 def test_a_planted_fault_is_caught():

@@ -166,9 +166,9 @@ def test_other_models_can_ask_for_the_attention(device, family):
     ours.load_state_dict(stock.state_dict())
     for lengths in ((17, 17), (17, 6)):
         inputs = inputs_for(family, device, lengths)
-        logits = [model(**inputs, labels=inputs["input_ids"]).logits for model in (ours, stock)]
+        logits = [model(**inputs).logits for model in (ours, stock)]
         torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
-    inputs["attention_mask"] = inputs["attention_mask"].flip(1)
+    inputs = {"input_ids": inputs["input_ids"], "attention_mask": inputs["attention_mask"].flip(1)}
     options = {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
     assert torch.equal(ours.generate(**inputs, **options), stock.generate(**inputs, **options))
 

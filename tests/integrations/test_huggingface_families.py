@@ -13,13 +13,12 @@ import tileformer
 from support.accuracy import differentiate, stock_training_path
 from support.huggingface import (
     MORE_FAMILIES,
-    build,
     fused_layers,
     fusing,
     inputs_for,
     transformers,
 )
-from support.whole_models import assert_close, check, choices_of, fused, real, run
+from support.whole_models import assert_close, check, choices_of, fused, real, run, twins
 from tileformer._blocks.call import Layers
 
 DECODERS = ["GPT2", "Bart", "Whisper"]
@@ -31,13 +30,6 @@ TO_TEXT = {"GPT2": "LMHeadModel", **dict.fromkeys(DECODERS[1:], "ForConditionalG
 def _fusing(device):
     with fusing(device), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
-
-
-def twins(family, device, task="Model", *, lean=False, **options):
-    stock = build(family, device, task, **options)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "tileformer")
-        return stock, tileformer.convert(copy.deepcopy(stock), skip_padding=lean, save_memory=lean)
 
 
 def left_padded(inputs):
@@ -263,3 +255,10 @@ def test_saving_pickling_and_reverting(device, family, tmp_path):
     assert twin.config._attn_implementation == "eager"
     for reverted, module in zip(twin.modules(), stock.modules(), strict=True):
         assert type(reverted) is type(module) and vars(reverted).keys() == vars(module).keys()
+
+
+@pytest.mark.parametrize("length", [1, 2, 300])
+def test_mpnets_position_bias_is_stocks(device, length):
+    stock, ours = (model.encoder for model in twins("MPNet", device))
+    x = torch.empty(3, length, 1, device=device)
+    assert torch.equal(ours.compute_position_bias(x), stock.compute_position_bias(x))

@@ -1,9 +1,7 @@
 """Whole models of Llama's kind, fused. Off the GPU, the reference stands in for the kernels."""
 
-import contextlib
 import copy
 import pickle
-import warnings
 from unittest import mock
 
 import pytest
@@ -19,7 +17,17 @@ from support.huggingface import (
     fusing,
     inputs_for,
 )
-from support.whole_models import assert_close, cache_of, check, choices_of, fused, held, run
+from support.whole_models import (
+    assert_close,
+    cache_of,
+    check,
+    choices_of,
+    fused,
+    held,
+    kernel_calls,
+    run,
+    twins,
+)
 from tileformer._blocks.call import Layers
 from tileformer._blocks.description import attentions, from_text
 from tileformer._conversion.huggingface import attention, lazy_mask, mask_structure, masks
@@ -35,13 +43,6 @@ def _fusing(device):
         yield
 
 
-def twins(family, device, task="Model", *, lean=False, **options):
-    stock = build(family, device, task, **options)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "tileformer")
-        return stock, tileformer.convert(copy.deepcopy(stock), skip_padding=lean, save_memory=lean)
-
-
 def padded(device, where):
     inputs = inputs_for("Llama", device, LENGTHS if where == "right" else (17, 5, 11))
     if where != "right":
@@ -49,19 +50,6 @@ def padded(device, where):
     if where == "holes":
         inputs["attention_mask"][0, 4:8] = inputs["attention_mask"][0, 10] = 0
     return inputs
-
-
-@contextlib.contextmanager
-def kernel_calls():
-    """Each call's layers, tokens and sequences."""
-    calls, results = [], Layers.results
-
-    def record(layers, tokens, sequences, returns_keys):
-        calls.append((layers, tokens, sequences))
-        return results(layers, tokens, sequences, returns_keys)
-
-    with mock.patch.object(Layers, "results", record):
-        yield calls
 
 
 def window_of(text):

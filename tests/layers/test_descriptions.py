@@ -8,7 +8,15 @@ import torch
 from support import replay
 from support.accuracy import assert_accurate_over_draws, differentiate
 from support.layers import PRECISIONS
-from support.plans import attention_kinds, can_pack, has_cap, random_description
+from support.plans import (
+    EPILOGUE_BATCH,
+    EPILOGUE_LENGTH,
+    attention_kinds,
+    can_pack,
+    description_for_the_epilogues,
+    has_cap,
+    random_description,
+)
 from tileformer._blocks.call import Layers
 from tileformer._blocks.description import (
     FeedForward,
@@ -62,9 +70,9 @@ def random_tensors(description, shapes):
     return tensors
 
 
-def random_side(draw, batch, width, batch_first, *, packs, true_keeps):
+def random_side(draw, batch, width, batch_first, lengths, *, packs, true_keeps):
     """Tokens, their masks, and their sequences."""
-    length, causal = draw.choice([37, 200]), draw.random() < 0.3
+    length, causal = draw.choice(lengths), draw.random() < 0.3
     if packs:
         lengths = [length, *(draw.randint(0, length) for _ in range(batch - 1))]
         starts = torch.tensor([0, *lengths], device="cuda").cumsum(0).int()
@@ -95,13 +103,35 @@ def test_a_random_description(seed):
     heads, head_size = draw.choice([2, 3, 6]), draw.choice([7, 20, 32, 64, 64])
     width, batch = heads * head_size, draw.choice([3, 16])
     description, shapes = random_description(draw, width, heads, draw.choice([100, 512, 1256]))
-    description, (dtype, autocast) = smooth(description), draw.choice([*PRECISIONS.values()])
+    check(seed, draw, description, shapes, (batch, width), draw.choice([*PRECISIONS.values()]))
+
+
+@pytest.mark.parametrize("seed", range(96))
+def test_a_random_description_for_the_epilogues(seed):
+    draw = random.Random(seed)
+    description, shapes, width = description_for_the_epilogues(draw)
+    precision = draw.choice([p for p in PRECISIONS.values() if (p[1] or p[0]).itemsize == 2])
+    check(
+        seed,
+        draw,
+        description,
+        shapes,
+        (EPILOGUE_BATCH, width),
+        precision,
+        lengths=[EPILOGUE_LENGTH],
+    )
+
+
+def check(seed, draw, description, shapes, sizes, precision, lengths=(37, 200)):
+    description, (batch, width), (dtype, autocast) = smooth(description), sizes, precision
     has_hopper = torch.cuda.get_device_capability() == (9, 0) and (autocast or dtype).itemsize == 2
     kind = draw.choice(attention_kinds(description, has_hopper))
     packs, true_keeps = can_pack(description) and draw.random() < 0.3, draw.random() < 0.5
     returns_keys = draw.random() < 0.3
     (x, masks, sequences), memory = (
-        random_side(draw, batch, width, description.batch_first, packs=packs, true_keeps=true_keeps)
+        random_side(
+            draw, batch, width, description.batch_first, lengths, packs=packs, true_keeps=true_keeps
+        )
         for _ in range(2)
     )
 
@@ -116,7 +146,7 @@ def test_a_random_description(seed):
     has_bias = seed % 3 == 0 and not packs and not has_cap(description)
     for attention in attentions(description) if has_bias else ():
         sizes = x.size(along), (memory[0] if attention.cross else x).size(along)
-        bias = torch.randn(1, draw.choice([1, heads]), *sizes, device="cuda")
+        bias = torch.randn(1, draw.choice([1, attention.heads]), *sizes, device="cuda")
         values["memory's bias" if attention.cross else "bias"] = bias
     groups = judged_together(description)
     frozen -= {names[-1] for names in groups}

@@ -466,15 +466,14 @@ def test_it_compiles_whole_for_any_length(device):
 
     def backend(graph, inputs):
         graphs.append(graph.code)
-        name = "aot_eager" if device == "cuda" else "eager"
-        return torch._dynamo.lookup_backend(name)(graph, inputs)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     twin.compile(backend=backend, fullgraph=True, dynamic=True)
-    for length in (LENGTH, 23):
+    for length, stance in ((LENGTH, "default"), (23, "fail_on_recompile")):
         x = tokens(device, torch.float32, length)
-        results = [run_module(side, x, padding_mask=padding_for(x)) for side in (twin, block)]
+        with torch.compiler.set_stance(stance):
+            results = [run_module(side, x, padding_mask=padding_for(x)) for side in (twin, block)]
         torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
-    assert len(graphs) == 1
     assert ("tileformer.layer" in graphs[0]) == (device == "cuda")
 
 
@@ -482,6 +481,20 @@ def test_it_compiles_whole_for_any_length(device):
 def test_a_trace_serves_another_length():
     block, x = build(window=5), tokens()
     torch.testing.assert_close(torch.jit.trace(block, x)(x[:, :7]), block(x[:, :7]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [2, 64], ids=["row kernels", "epilogues"])
+def test_save_memory_changes_no_bit(batch, deterministic):
+    place = {"device": "cuda", "dtype": torch.bfloat16}
+    block = tileformer.TransformerBlock(1024, 8, 512, kv_heads=4, qk_norm=True, **place)
+    for norm in (block.self_attn.q_norm, block.self_attn.k_norm):
+        torch.nn.init.normal_(norm.weight, 1.0, 0.3)
+    x = torch.randn(batch, 256, 1024, **place)
+    assert_fused(block, x)
+    expected = run_module(block, x)
+    block.save_memory = True
+    assert_identical(run_module(block, x), expected)
 
 
 def flops_of(module, x):

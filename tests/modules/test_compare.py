@@ -540,7 +540,7 @@ def test_hugging_face(device, family, converted, monkeypatch):
     assert_close(compared(model, **inputs, output_hidden_states=True), 2e-3)
     assert vars(model.config) == config and seen == {"sdpa", "tileformer"}
     run = Layer._run
-    monkeypatch.setattr(Layer, "_run", lambda *args: run(*args).roll(1, -1))
+    monkeypatch.setattr(Layer, "_run", lambda *args: [run(*args)[0].roll(1, -1)])
     assert compared(model, **inputs).output_difference > 0.1
 
 

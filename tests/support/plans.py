@@ -18,11 +18,13 @@ from tileformer._blocks.description import (
 )
 
 
-def random_description(random, width, heads, hidden):
+def random_description(random, width, heads, hidden, for_epilogues=False):
     """With the shape of each of its tensors. `random` is a `random.Random`."""
     norm_first, batch_first, save_memory = (random.random() < 0.5 for _ in range(3))
+    norm_first, batch_first = norm_first or for_epilogues, batch_first or for_epilogues
     shapes = {}
-    is_plain = random.random() < 0.3  # none of the rarer options, so that the fastest steps show
+    # None of the rarer options, so that the fastest steps show.
+    is_plain = random.random() < 0.3 and not for_epilogues
 
     def now_and_then(share=0.3):
         return not is_plain and random.random() < share
@@ -33,10 +35,13 @@ def random_description(random, width, heads, hidden):
         return [*shapes][-1] if is_there else None
 
     def rate():
-        return random.choice([0.0, 0.0, 0.25])
+        return random.choice([0.0] * (7 if for_epilogues else 2) + [0.25])
 
     def adapter(rows, inputs):
-        rank, part = random.choice([1, 5, 16]), random.randrange(len(rows))
+        rank, part = (
+            random.choice([8, 16, 72] if for_epilogues else [1, 5, 16]),
+            random.randrange(len(rows)),
+        )
         names = named((rank, inputs)), named((rows[part], rank))
         return Adapter(part, *names, rank, random.choice([0.5, 1.0]), rate())
 
@@ -46,9 +51,11 @@ def random_description(random, width, heads, hidden):
         transposed = parts == 1 and is_whole and now_and_then(0.2)
         weights = [named((inputs, each) if transposed else (each, inputs)) for each in rows]
         missing = random.randrange(2) if parts > 1 and now_and_then() else None
-        has_biases = random.random() < (0.3 if len(shares) == 2 else 0.7)
+        has_biases = random.random() < (0.7 if len(shares) == 1 else 0.1 if for_epilogues else 0.5)
         biases = [named((rows[p],), p != missing) for p in range(parts * has_biases)]
-        count = random.randint(1, 3) * ((is_whole or parts > 1) and now_and_then())
+        count = random.randint(1, 3) * (
+            (is_whole or parts > 1) and now_and_then(0.6 if for_epilogues else 0.3)
+        )
         adapters = tuple(adapter(rows, inputs) for _ in range(count))
         return Projection((*weights,), (*biases,), transposed, now_and_then(), adapters)
 
@@ -63,18 +70,22 @@ def random_description(random, width, heads, hidden):
         plain = plain._replace(head_size=size, key_heads=key_heads if now_and_then() else None)
         widths, is_affine = plain.widths(width), random.random() < 0.7
         count = 2 * now_and_then()
+        norms = [
+            norm(widths[0] // heads, is_affine, is_affine and not for_epilogues)
+            for _ in range(count)
+        ]
         return plain._replace(
-            head_norms=tuple(norm(widths[0] // heads, is_affine, is_affine) for _ in range(count)),
+            head_norms=tuple(n._replace(kind="rms") if for_epilogues else n for n in norms),
             first=projection(widths, width, not cross),
             last=projection([width], widths[0]),
-            rotates=batch_first and not cross and random.random() < 0.6,
+            rotates=batch_first and not cross and (for_epilogues or random.random() < 0.6),
             softcap=2.0 * now_and_then(0.1),
             window=random.choice([(20, -1), (9, 30)]) if not cross and now_and_then() else (-1, -1),
         )
 
     def feed_forward():
         activation = random.choice(["relu", "gelu", "gelu_tanh", "silu", "quick_gelu"])
-        gated = random.random() < 0.4
+        gated = for_epilogues or random.random() < 0.4
         first, last = projection([hidden] * (1 + gated), width), projection([width], hidden)
         return FeedForward(first, activation, rate(), last, gated)
 
@@ -89,8 +100,19 @@ def random_description(random, width, heads, hidden):
         return Block(own_norm, branch, rate(), scale, drop_path, output_norm)
 
     order = random.choice(["af", "af", "af", "acf", "acf", "acf", "a", "c", "f", "fa", "ff", "fca"])
-    description = Description(tuple(map(block, order)), norm_first, batch_first, save_memory)
+    description = Description(
+        tuple(map(block, "af" if for_epilogues else order)), norm_first, batch_first, save_memory
+    )
     return description, {name: shapes[name] for name in tensor_names(description)}
+
+
+EPILOGUE_BATCH, EPILOGUE_LENGTH = 331, 101  # enough rows that the fused GEMM wins
+
+
+def description_for_the_epilogues(random):
+    """With its shapes and width."""
+    heads, width = random.choice([(2, 512), (4, 256), (4, 512), (8, 256)])
+    return *random_description(random, width, heads, random.choice([264, 512]), True), width
 
 
 def can_pack(description):

@@ -10,7 +10,7 @@ import torch
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 
-main = runpy.run_path(Path(__file__).parents[2] / "examples" / "fine_tune.py")["main"]
+main = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "fine_tune.py"))["main"]
 TEXT = "A café by the river serves tea.\nThe ferry leaves at noon.\n" * 20
 ON_THE_GPU_IF_ANY = [pytest.mark.gpu] if torch.cuda.is_available() else []
 

@@ -37,6 +37,14 @@ struct TokenHeads : ThreadPacks<1, kWhole> {
     }
   }
 
+  __device__ __forceinline__ void prefetch(const void* matrix, int first_head) const {
+#pragma unroll
+    for (int head = first_head; head < first_head + kAtOnce; ++head) {
+      if (matrix != nullptr && head<heads_&& this->count(0)> 0)
+        prefetch_to_l2(static_cast<const T*>(matrix) + start_ + int64_t{head} * size_);
+    }
+  }
+
   __device__ __forceinline__ void store(const Features& values, void* matrix, int head) const {
     Pack<T>(values).template store<kWhole>(static_cast<T*>(matrix) + start_ + int64_t{head} * size_,
                                            this->count(0));
@@ -100,13 +108,13 @@ class Rotation {
 __device__ __forceinline__ float team_mean(float value, int size) {
   float sum[1] = {value};
   TeamReducer()(sum, Sum{});
-  return sum[0] / size;
+  return sum[0] * (1.f / size);
 }
 
-// Leaves the normalised head in `x`, and returns the inverse of its deviation.
+// Takes any mean off `x`, and returns the inverse of its deviation.
 template <class Packs>
-__device__ __forceinline__ float normalise(Features& x, const HeadRun& run, const Packs& packs,
-                                           int size) {
+__device__ __forceinline__ float centre(Features& x, const HeadRun& run, const Packs& packs,
+                                        int size) {
   // Twice, since one float cannot place a mean that is far from zero.
 #pragma unroll 1
   for (int turn = 0; turn < 2 && run.norm == NormKind::kLayer; ++turn) {
@@ -120,10 +128,7 @@ __device__ __forceinline__ float normalise(Features& x, const HeadRun& run, cons
   float squares = 0.f;
 #pragma unroll
   for (const float value : x) squares += value * value;
-  const float inverse_deviation = rsqrtf(team_mean(squares, size) + run.eps);
-#pragma unroll
-  for (float& value : x) value *= inverse_deviation;
-  return inverse_deviation;
+  return rsqrtf(team_mean(squares, size) + run.eps);
 }
 
 template <class Packs>
@@ -173,12 +178,17 @@ __global__ void __launch_bounds__(kStackedBlockThreads, 3)
       if (first + h >= run.heads) break;
       Features x;
       unpack(x, packs[h]);
+      // Without a bias the scale comes last, so that this rounds as the GEMM's epilogue does.
+      float first_scale = 1.f, last_scale = 1.f;
       if (run.norm != NormKind::kNone) {
-        normalise(x, run, heads, p.head_size);
+        const float scale = centre(x, run, heads, p.head_size);
+        run.bias.data != nullptr ? first_scale = scale : last_scale = scale;
 #pragma unroll
-        for (int i = 0; i < kPackSize; ++i) x[i] = fmaf(x[i], weight[i], bias[i]);
+        for (int i = 0; i < kPackSize; ++i) x[i] = fmaf(x[i] * first_scale, weight[i], bias[i]);
       }
       if (run.rotates) rotation.template apply<false>(x);
+#pragma unroll
+      for (float& value : x) value *= last_scale;
       heads.store(x, p.target, first + h);
     }
   }
@@ -202,6 +212,8 @@ __global__ void __launch_bounds__(kStackedBlockThreads, 2)
       Pack<T> grads[Heads::kAtOnce], sources[Heads::kAtOnce];
       heads.load(grads, p.target, first);
       heads.load(sources, p.source, first);
+      heads.prefetch(p.target, first + Heads::kAtOnce);
+      heads.prefetch(p.source, first + Heads::kAtOnce);
 #pragma unroll
       for (int h = 0; h < Heads::kAtOnce; ++h) {
         if (first + h >= run.heads) break;
@@ -210,10 +222,11 @@ __global__ void __launch_bounds__(kStackedBlockThreads, 2)
         if (run.rotates) rotation.template apply<true>(g);
         if (run.norm != NormKind::kNone) {
           unpack(n, sources[h]);
-          const float inverse_deviation = normalise(n, run, heads, p.head_size);
+          const float inverse_deviation = centre(n, run, heads, p.head_size);
           float sum = 0.f, along = 0.f;
 #pragma unroll
           for (int i = 0; i < kPackSize; ++i) {
+            n[i] *= inverse_deviation;
             if (heads.rows > 0) grad_weight[i] += g[i] * n[i], grad_bias[i] += g[i];
             g[i] = __fmul_rn(g[i], weight[i]);
             sum += g[i], along += g[i] * n[i];

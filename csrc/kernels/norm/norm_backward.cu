@@ -65,11 +65,13 @@ __device__ __forceinline__ void add(Pack<float> (&rows)[kRows], const void* matr
 
 }  // namespace
 
-template <class Branch, class Stream, class GradY, bool kHeld, bool kMayWriteY>
+// kBareRms promises no mean, no bias and no branch, which leaves registers for more rows.
+template <class Branch, class Stream, class GradY, bool kHeld, bool kMayWriteY,
+          bool kBareRms = false>
 __global__ void __launch_bounds__(kLargestTeam, 1)
     layer_norm_backward(const NormBackwardParams p, bool are_whole) {
   await_earlier_kernels();
-  constexpr int kRows = rows_per_thread(sizeof(Stream));
+  constexpr int kRows = kBareRms || !kHeld ? rows_per_thread(sizeof(Stream)) : 2;
   const auto packs_of = [&](int64_t step, int chunk) {
     return ThreadPacks<kRows, kHeld>(step, chunk, p.rows, p.width, !are_whole && p.may_interleave);
   };
@@ -104,6 +106,7 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
     };
     const auto normalised = [&](int r, int i) {
       const RowStatistics& row = statistics[r];
+      if constexpr (kBareRms) return z[r][i] * row.inverse_deviation;
       return (z[r][i] - row.mean - row.mean_remainder) * row.inverse_deviation;
     };
 
@@ -129,10 +132,18 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
           const float g = grad_y[r][i] * weight[i];
-          sums[2 * r] += g;
+          if constexpr (!kBareRms) sums[2 * r] += g;
           sums[2 * r + 1] += g * normalised(r, i);
         }
       }
+    }
+    // A block's phases follow one another, so the next rows are asked for before this reduction.
+    if (kHeld && kRows == 2 && step >= gridDim.x) {
+      const auto next = packs_of(step - gridDim.x, 0);
+      next.template prefetch<Stream>(p.z, p.width);
+      next.template prefetch<GradY>(p.grad_y, p.width);
+      next.template prefetch<Stream>(p.grad_skip, p.width);
+      next.template prefetch<Branch>(p.grad_y_as_branch, p.width);
     }
     Pack<Stream> grad_skip[kRows];
     if (chunks == 1) packs_of(step, 0).load(grad_skip, p.grad_skip, p.width);
@@ -153,7 +164,7 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
           if (step != first_step) gradients.resume(p, own);
         });
       }
-      const PackDropout<kRows> dropout(p.dropout, packs);
+      const PackDropout<kRows> dropout(kBareRms ? Dropout{} : p.dropout, packs);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
         float grad[kPackSize];
@@ -165,16 +176,17 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
           const float g = __fmul_rn(grad_y[r][i], weight[i]);
           grad[i] = (g - projected) * statistics[r].inverse_deviation + grad_skip[r][i];
           gradients.weight[i] += grad_y[r][i] * n;
-          gradients.bias[i] += grad_y[r][i];
+          if constexpr (!kBareRms) gradients.bias[i] += grad_y[r][i];
         }
         packs.store(r, Pack<Stream>(grad), p.grad_z, p.width);
-        if (p.grad_branch == nullptr && p.branch_bias_partials == nullptr) continue;
+        if (!kBareRms && (p.grad_branch != nullptr || p.branch_bias_partials != nullptr)) {
 #pragma unroll
-        for (int i = 0; i < kPackSize; ++i) {
-          grad[i] *= dropout.factor(r, i);
-          gradients.branch_bias[i] += grad[i];
+          for (int i = 0; i < kPackSize; ++i) {
+            grad[i] *= dropout.factor(r, i);
+            gradients.branch_bias[i] += grad[i];
+          }
+          packs.store(r, Pack<Branch>(grad), p.grad_branch, p.width);
         }
-        packs.store(r, Pack<Branch>(grad), p.grad_branch, p.width);
       }
       if (chunks > 1) gradients.flush(p, packs);
     }
@@ -198,6 +210,8 @@ void launch_norm_backward(const NormBackwardParams& p, cudaStream_t stream) {
       vector_aligned(p.grad_y, p.grad_y_as_branch, p.grad_skip, p.z, p.weight.data, p.grad_z,
                      p.grad_branch, p.y_as_branch, p.bias.data, p.weight_partials, p.bias_partials,
                      p.branch_bias_partials);
+  const bool is_bare_rms = p.kind == NormKind::kRms && p.bias_partials == nullptr &&
+                           p.grad_branch == nullptr && p.branch_bias_partials == nullptr;
   with_type_pair(p.branch_dtype, p.stream_dtype, [&](auto branch, auto residual) {
     using Branch = decltype(branch);
     using Stream = decltype(residual);
@@ -205,9 +219,13 @@ void launch_norm_backward(const NormBackwardParams& p, cudaStream_t stream) {
       with_flag(p.y_as_branch != nullptr, [&](auto writes_y) {
         constexpr bool kHeld = decltype(is_held)::value;
         constexpr bool kMayWriteY = writes_y() || !kHeld;  // it costs a few spilled registers
-        const auto kernel = p.grad_y_dtype == p.branch_dtype
-                                ? layer_norm_backward<Branch, Stream, Branch, kHeld, kMayWriteY>
-                                : layer_norm_backward<Branch, Stream, Stream, kHeld, kMayWriteY>;
+        auto kernel = p.grad_y_dtype == p.branch_dtype
+                          ? layer_norm_backward<Branch, Stream, Branch, kHeld, kMayWriteY>
+                          : layer_norm_backward<Branch, Stream, Stream, kHeld, kMayWriteY>;
+        if constexpr (kHeld && sizeof(Stream) == 2) {
+          if (is_bare_rms)
+            kernel = layer_norm_backward<Branch, Stream, Stream, true, kMayWriteY, true>;
+        }
         launch_kernel("layer_norm_backward", kernel, {blocks, block_shape(shape)}, stream, p,
                       are_whole);
       });

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "layer/steps/rows.h"
+#include "layer/steps/linear.h"
 #include "tuning/fused_gemm.h"
 
 namespace tileformer::layer {
@@ -14,6 +14,8 @@ struct FusedProduct {
   Buffer a;
   Buffer weight;
   Buffer other_weight;
+  Buffer rider_input;
+  std::array<Buffer, 2> rider_weights;
 
   // Absent where the kernel cannot run.
   static std::optional<FusedProduct> of(const Gpu& gpu, const Buffer& a, const Buffer& weight,
@@ -24,7 +26,7 @@ struct FusedProduct {
                              std::max({m, n, k, tuning::fused_tiles(m, n)}) <= kLargestExtent;
     if (!gpu.tuning().has_hopper_kernels || a.dtype == DType::kFloat32 || !addressable) return {};
     return FusedProduct{
-        {a.dtype, static_cast<int>(m), static_cast<int>(n), static_cast<int>(k)}, a, weight, {}};
+        {a.dtype, static_cast<int>(m), static_cast<int>(n), static_cast<int>(k)}, a, weight};
   }
 
   // A forward and its backward get the same answer, since their sizes are the same.
@@ -33,6 +35,11 @@ struct FusedProduct {
     const auto product = of(gpu, a, weight, n);
     return product && tuning::fused_activation_is_faster(product->sizes) ? product : std::nullopt;
   }
+
+  // These take the projection's adapters along, if the kernel can. Otherwise they add no step. A
+  // forward is for the outputs from `first_output`, and still needs its `rider_input`.
+  bool try_carry_adapters(const Linear& linear, int64_t first_output = 0);
+  bool try_carry_adapters(LinearGradient& gradient);
 
   Buffer partials_for(const Buffer& grad_bias, VectorSums& sums) const {
     return sums.partials_for(grad_bias, ceil_div(sizes.m, hopper::kGemmTileRows));
@@ -45,6 +52,9 @@ struct FusedProduct {
       operands.a = at.read(a, sizes.dtype);
       operands.weight = at.read(weight, sizes.dtype);
       operands.other_weight = at.read(other_weight, sizes.dtype);
+      operands.rider.a = at.read(rider_input, sizes.dtype);
+      operands.rider.weight.data = at.read(rider_weights[0], sizes.dtype);
+      operands.rider.other_weight.data = at.read(rider_weights[1], sizes.dtype);
       at.launch([](const auto&... arguments) { hopper::launch_gemm(arguments...); }, operands,
                 epilogue(at, sizes.dtype));
     });

@@ -16,13 +16,6 @@ void add_gate_pass(Planner& planner, const Pointwise& inner, const Buffer& produ
   });
 }
 
-// The epilogues have only the gate itself.
-bool is_bare(const Linear& linear, const Pointwise& inner) {
-  return !inner.dropout && linear.bundles.empty() &&
-         std::ranges::none_of(linear.parts,
-                              [](const Linear::Part& p) { return static_cast<bool>(p.bias); });
-}
-
 }  // namespace
 
 void apply_gate(Planner& planner, const Pointwise& inner, const Buffer& product,
@@ -35,9 +28,12 @@ void project_and_gate(Planner& planner, const Linear& first, const Buffer& input
   const int64_t n = hidden.columns;
   const Buffer& weight = first.parts.front().weight.matrix;
   auto fused = FusedProduct::of(planner.gpu(), input, weight.part(0, n), n);
-  if (fused && is_bare(first, inner) && tuning::fused_gate_is_faster(fused->sizes, false)) {
+  if (fused)
     fused->other_weight =
         first.parts.size() == 1 ? weight.part(n, n) : first.parts[1].weight.matrix;
+  if (fused && !inner.dropout && !first.has_bias() &&
+      tuning::fused_gate_is_faster(fused->sizes, false) && fused->try_carry_adapters(first)) {
+    fused->rider_input = reduce_input(planner, first, input);
     return fused->add(planner, [=](Launcher& at, DType dtype) {
       return hopper::GateEpilogue{inner.activation, at.write(hidden, dtype),
                                   at.write(product, dtype)};
@@ -52,9 +48,10 @@ void project_and_gate(Planner& planner, const Linear& first, const Buffer& input
 void differentiate_gate(Planner& planner, LinearGradient& last, const Pointwise& inner,
                         const Buffer& product, const Buffer& hidden, const Buffer& grad_product) {
   const int64_t n = product.columns / 2;
-  const auto fused =
+  auto fused =
       FusedProduct::of(planner.gpu(), last.grad_output(), last.linear().weight().matrix, n);
-  if (fused && is_bare(last.linear(), inner) && tuning::fused_gate_is_faster(fused->sizes, true)) {
+  if (fused && !inner.dropout && tuning::fused_gate_is_faster(fused->sizes, true) &&
+      fused->try_carry_adapters(last)) {
     return fused->add(planner, [=](Launcher& at, DType dtype) {
       return hopper::GateGradientEpilogue{inner.activation, at.read(product, dtype),
                                           at.write(hidden, dtype), at.write(grad_product, dtype)};

@@ -1,8 +1,10 @@
 #include "layer/steps/heads.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "kernels/norm/heads.h"
+#include "layer/steps/fused_product.h"
 
 namespace tileformer::layer {
 namespace {
@@ -39,7 +41,73 @@ HeadParams describe_heads(Launcher& at, const HeadSteps& steps, int run_count, c
   return p;
 }
 
+// See HeadsEpilogue.
+bool suits_epilogue(const HeadSteps& steps, DType dtype) {
+  const Buffer& table = steps.cosines;
+  const auto is_bare_rms = [](const HeadSteps::Run& run) {
+    return !run.norm || (run.norm->weights.kind == NormKind::kRms && !run.norm->weights.bias);
+  };
+  return table && table.columns > 0 && table.columns % 16 == 0 &&
+         (table.dtype == dtype || table.dtype == DType::kFloat32) &&
+         std::has_single_bit(static_cast<uint64_t>(steps.head_size)) &&
+         steps.head_size <= kWidestPreparedHead && std::ranges::all_of(steps.runs, is_bare_rms);
+}
+
+struct HeadProduct {
+  FusedProduct fused;
+  int64_t first_column;
+};
+
+// One for all runs; or beside adapters, one for each. None where other kernels must or should do.
+std::vector<HeadProduct> head_products(const Gpu& gpu, const Linear& linear, const Buffer& input,
+                                       const HeadSteps& steps, int64_t columns) {
+  const auto whole = FusedProduct::of(gpu, input, linear.parts[0].weight.matrix, columns);
+  const bool is_adapted = !linear.bundles.empty();
+  if (!whole || linear.has_bias() || !suits_epilogue(steps, input.dtype) ||
+      !tuning::fused_heads_are_faster(whole->sizes, is_adapted, gpu.multiprocessors))
+    return {};
+  if (!is_adapted) return {{*whole, 0}};
+  std::vector<HeadProduct> products;
+  int64_t column = 0;
+  for (size_t run = 0; run < steps.runs.size(); ++run) {
+    const int64_t n = steps.runs[run].heads * steps.head_size;
+    const Buffer weight =
+        linear.parts.size() == 1 ? whole->weight.part(column, n) : linear.parts[run].weight.matrix;
+    auto fused = FusedProduct::of(gpu, input, weight, n);
+    if (!fused || !fused->try_carry_adapters(linear, column)) return {};
+    products.push_back({*fused, std::exchange(column, column + n)});
+  }
+  return products;
+}
+
 }  // namespace
+
+void project_heads(Planner& planner, const Linear& linear, const Buffer& input,
+                   const HeadSteps& steps, const Buffer& product, const Buffer& target,
+                   bool is_repeat) {
+  std::vector<HeadProduct> products =
+      head_products(planner.gpu(), linear, input, steps, target.columns);
+  if (products.empty()) {
+    apply_linear(planner, linear, input, product, is_repeat);
+    return prepare_heads(planner, steps, product, target);
+  }
+  const Buffer reduced = reduce_input(planner, linear, input, is_repeat);
+  const Buffer kept = product.id == target.id ? Buffer() : product;
+  for (HeadProduct& own : products) {
+    own.fused.rider_input = reduced;
+    own.fused.add(planner, [=, first = own.first_column](Launcher& at, DType dtype) {
+      HeadParams p =
+          describe_heads(at, steps, HeadParams::kMostRuns, {}, target.from_element(first));
+      for (HeadRun& run : p.runs) run.first_column -= first;
+      return hopper::HeadsEpilogue{p.head_size,
+                                   p.tables,
+                                   {p.runs[0], p.runs[1], p.runs[2]},
+                                   p.pitch,
+                                   at.write(kept.from_element(first), dtype),
+                                   p.target};
+    });
+  }
+}
 
 void prepare_heads(Planner& planner, const HeadSteps& steps, const Buffer& source,
                    const Buffer& target) {

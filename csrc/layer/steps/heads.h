@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "layer/steps/rows.h"
+#include "layer/steps/linear.h"
 
 namespace tileformer::layer {
 
@@ -23,6 +23,11 @@ struct HeadSteps {
 // `target` may be the source itself. These add no step where there is nothing to do.
 void prepare_heads(Planner& planner, const HeadSteps& steps, const Buffer& source,
                    const Buffer& target);
+
+// That, on linear(input). `product` is for what comes before the steps, and may be `target` itself.
+void project_heads(Planner& planner, const Linear& linear, const Buffer& input,
+                   const HeadSteps& steps, const Buffer& product, const Buffer& target,
+                   bool is_repeat);
 
 // In place. Only norms need the source.
 void differentiate_heads(Planner& planner, const HeadSteps& steps, const Buffer& source,

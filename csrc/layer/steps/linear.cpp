@@ -24,6 +24,21 @@ bool wants_a_down(const AdapterBundle& bundle) {
 
 }  // namespace
 
+Buffer reduce_input(Planner& planner, const Linear& linear, const Buffer& input, bool is_repeat) {
+  int64_t ranks = 0, column = 0;
+  for (const AdapterBundle& bundle : linear.bundles) ranks += bundle.downs.rows;
+  if (ranks == 0 || is_repeat) return linear.reduced;
+  const Buffer reduced = linear.reduced
+                             ? linear.reduced
+                             : planner.temporary("reduced input", input.rows, ranks, input.dtype);
+  for (const auto& [downs, dropout, scale, members] : linear.bundles) {
+    gemm(planner, Matrix::of(dropped(planner, input, dropout)), Matrix::of(downs).transposed(),
+         columns_of(reduced, std::exchange(column, column + downs.rows), downs.rows),
+         {.alpha = scale});
+  }
+  return reduced;
+}
+
 void apply_linear(Planner& planner, const Linear& linear, const Buffer& input, const Buffer& output,
                   bool is_repeat) {
   int64_t column = 0;
@@ -33,23 +48,13 @@ void apply_linear(Planner& planner, const Linear& linear, const Buffer& input, c
     column += weight.matrix.rows;
   }
 
-  int64_t ranks = 0;
-  for (const AdapterBundle& bundle : linear.bundles) ranks += bundle.downs.rows;
-  if (ranks == 0) return;
-  const Buffer reduced = linear.reduced
-                             ? linear.reduced
-                             : planner.temporary("reduced input", input.rows, ranks, input.dtype);
+  const Buffer reduced = reduce_input(planner, linear, input, is_repeat);
   column = 0;
-  for (const auto& [downs, dropout, members] : linear.bundles) {
-    if (!is_repeat) {
-      gemm(planner, Matrix::of(dropped(planner, input, dropout)), Matrix::of(downs).transposed(),
-           columns_of(reduced, column, downs.rows));
-    }
+  for (const auto& [downs, dropout, scale, members] : linear.bundles) {
     for (const AdapterBundle::Member& member : members) {
       const Matrix result = columns_of(output, member.first_output, member.up.rows);
       gemm(planner, columns_of(reduced, column + member.first_rank, member.up.columns),
-           Matrix::of(member.up).transposed(), result,
-           {.alpha = member.scale, .addend = result.buffer});
+           Matrix::of(member.up).transposed(), result, {.addend = result.buffer});
     }
     column += downs.rows;
   }
@@ -66,7 +71,7 @@ LinearGradient::LinearGradient(Planner& planner, const Linear& linear, const Buf
       if (!member.grad_up) continue;
       gemm(planner, columns_of(grad_output, member.first_output, member.up.rows).transposed(),
            columns_of(linear.reduced, column + member.first_rank, member.up.columns),
-           Matrix::of(member.grad_up), {.alpha = member.scale});
+           Matrix::of(member.grad_up));
     }
     column += bundle.downs.rows;
   }
@@ -94,7 +99,7 @@ void LinearGradient::pass_back(const Buffer& grad_input, bool add) {
     column += part.weight.matrix.rows;
   }
   for (size_t bundle = 0; bundle < linear_->bundles.size(); ++bundle) {
-    const auto& [downs, dropout, members] = linear_->bundles[bundle];
+    const auto& [downs, dropout, scale, members] = linear_->bundles[bundle];
     const Buffer grad = cast_now(*planner_, reduced_gradient(bundle), downs.dtype);
     const Buffer term = !dropout ? grad_input
                                  : planner_->temporary("adapter input gradient", grad_input.rows,
@@ -109,7 +114,7 @@ void LinearGradient::pass_back(const Buffer& grad_input, bool add) {
 Buffer LinearGradient::reduced_gradient(size_t bundle) {
   Buffer& grad = reduced_gradients_[bundle];
   if (grad) return grad;
-  const auto& [downs, dropout, members] = linear_->bundles[bundle];
+  const auto& [downs, dropout, scale, members] = linear_->bundles[bundle];
   const bool is_wide = static_cast<bool>(members.front().up_in_float32);
   if (is_wide && !grad_output_in_float32_)
     grad_output_in_float32_ = cast_now(*planner_, grad_output_, DType::kFloat32);
@@ -118,13 +123,13 @@ Buffer LinearGradient::reduced_gradient(size_t bundle) {
   for (const AdapterBundle::Member& member : members) {
     gemm(*planner_, columns_of(source, member.first_output, member.up.rows),
          Matrix::of(is_wide ? member.up_in_float32 : member.up),
-         columns_of(grad, member.first_rank, member.up.columns), {.alpha = member.scale});
+         columns_of(grad, member.first_rank, member.up.columns), {.alpha = scale});
   }
   return grad;
 }
 
 void LinearGradient::differentiate_downs(size_t bundle, const Buffer& input) {
-  const auto& [downs, dropout, members] = linear_->bundles[bundle];
+  const auto& [downs, dropout, scale, members] = linear_->bundles[bundle];
   const Buffer grad = reduced_gradient(bundle);
   const Buffer seen = cast_now(*planner_, dropped(*planner_, input, dropout), grad.dtype);
   if (members.size() == 1 && members[0].grad_down.dtype == DType::kFloat32)

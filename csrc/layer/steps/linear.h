@@ -1,19 +1,21 @@
-// A projection with its adapters. Those are small GEMMs that add to the output in place, so no
-// weight is ever merged.
+// A projection with its adapters. Those are small GEMMs that add to the output in place, unless
+// they ride in a fused GEMM, so no weight is ever merged.
 #pragma once
+
+#include <algorithm>
 
 #include "layer/steps/gemm.h"
 #include "layer/steps/rows.h"
 
 namespace tileformer::layer {
 
-// Adapters that see the same input, and so share the GEMMs that read it or add to its gradient.
+// Adapters that see the same input at the same scale, and so share the GEMMs that read it or add to
+// its gradient.
 struct AdapterBundle {
   struct Member {
     int64_t first_rank;    // among the bundle's
     int64_t first_output;  // among the projection's
     Buffer up;             // [outputs, rank]
-    double scale;
     Buffer up_in_float32;  // see LinearGradient
     Buffer grad_down;      // these two may be absent
     Buffer grad_up;
@@ -21,6 +23,7 @@ struct AdapterBundle {
 
   Buffer downs;  // [ranks, inputs]: one above the other
   Drop dropout;
+  double scale = 1;
   std::vector<Member> members;
 };
 
@@ -32,17 +35,24 @@ struct Linear {
 
   std::vector<Part> parts;  // whose outputs lie side by side
   std::vector<AdapterBundle> bundles;
-  // [tokens, the ranks of all bundles]: dropout(input) @ downs^T, if it is saved.
+  // [tokens, the ranks of all bundles]: scale * dropout(input) @ downs^T, if it is saved.
   Buffer reduced;
   // These may be absent. A transposed weight has a transposed gradient.
   Buffer grad_weight;
   bool transposes_gradient = false;
 
+  bool has_bias() const {
+    return std::ranges::any_of(parts, [](const Part& p) { return static_cast<bool>(p.bias); });
+  }
+
   // Of one that has one part.
   const Weight& weight() const { return parts.at(0).weight; }
 };
 
-// It fills `linear.reduced`, unless a backward is repeating it.
+// These two fill `linear.reduced`, unless a backward is repeating them. The first returns it, or a
+// temporary.
+Buffer reduce_input(Planner& planner, const Linear& linear, const Buffer& input,
+                    bool is_repeat = false);
 void apply_linear(Planner& planner, const Linear& linear, const Buffer& input, const Buffer& output,
                   bool is_repeat = false);
 
@@ -59,8 +69,9 @@ class LinearGradient {
 
   void pass_back(const Buffer& grad_input, bool add);
 
- private:
   Buffer reduced_gradient(size_t bundle);
+
+ private:
   void differentiate_downs(size_t bundle, const Buffer& input);
 
   Planner* planner_;

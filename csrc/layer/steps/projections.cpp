@@ -100,11 +100,15 @@ void differentiate_and_activate(Planner& planner, const ActivationGradient& step
   });
 }
 
-bool try_project_and_join(Planner& planner, const Buffer& input, const Weight& weight,
+bool try_project_and_join(Planner& planner, const Buffer& input, const Linear& linear,
                           const Pointwise& join, const Buffer& residual, const Buffer& sum,
-                          int64_t spared_bytes) {
+                          const Buffer& kept, int64_t spared_bytes) {
   const Gpu& gpu = planner.gpu();
-  if (const auto product = SplitProduct::unshared(gpu, Matrix::of(input), weight.for_output())) {
+  const Weight& weight = linear.weight();
+  const bool is_scaled = join.scale || join.drop_path;
+  if (is_scaled && join.dropout) return false;
+  if (const auto product = SplitProduct::unshared(gpu, Matrix::of(input), weight.for_output());
+      product && linear.bundles.empty() && !is_scaled) {
     product->add(planner, [=](Launcher& at) {
       return hopper::SplitForward{.bias = at.read(join.bias),
                                   .dropout = at.dropout(join.dropout),
@@ -113,14 +117,19 @@ bool try_project_and_join(Planner& planner, const Buffer& input, const Weight& w
     });
     return true;
   }
-  const auto product = FusedProduct::of(gpu, input, weight.matrix, sum.columns);
+  if (!linear.bundles.empty()) spared_bytes += 2 * int64_t{size_of(input.dtype)};
+  auto product = FusedProduct::of(gpu, input, weight.matrix, sum.columns);
   if (!product ||
-      !tuning::fused_residual_is_faster(product->sizes, spared_bytes, gpu.multiprocessors))
+      !tuning::fused_residual_is_faster(product->sizes, spared_bytes, gpu.multiprocessors) ||
+      !product->try_carry_adapters(linear))
     return false;
+  product->rider_input = reduce_input(planner, linear, input);
   product->add(planner, [=](Launcher& at, DType dtype) {
     const DType stream = sum.dtype == dtype ? dtype : DType::kFloat32;
-    return hopper::ResidualEpilogue{at.vector(join.bias), at.dropout(join.dropout), stream,
-                                    at.read(residual, stream), at.write(sum, stream)};
+    return hopper::ResidualEpilogue{
+        at.vector(join.bias),      at.dropout(join.dropout), stream,
+        at.read(residual, stream), at.write(sum, stream),    join.scales(at),
+        at.write(kept, dtype)};
   });
   return true;
 }

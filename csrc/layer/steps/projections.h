@@ -2,8 +2,7 @@
 // faster.
 #pragma once
 
-#include "layer/steps/gemm.h"
-#include "layer/steps/rows.h"
+#include "layer/steps/linear.h"
 
 namespace tileformer::layer {
 
@@ -40,10 +39,11 @@ void differentiate_activation_alone(Planner& planner, const ActivationGradient& 
 void differentiate_and_activate(Planner& planner, const ActivationGradient& step,
                                 const Buffer& product, const Buffer& hidden, VectorSums& sums);
 
-// sum = residual + join(input @ weight^T), if one kernel for it wins by sparing the others
+// sum = residual + join(linear(input)), if one kernel for it wins by sparing the others
 // `spared_bytes` for each element. Otherwise it adds no step, and returns false.
-bool try_project_and_join(Planner& planner, const Buffer& input, const Weight& weight,
+// `kept` is for the product, which a scale's gradient needs, and may be absent.
+bool try_project_and_join(Planner& planner, const Buffer& input, const Linear& linear,
                           const Pointwise& join, const Buffer& residual, const Buffer& sum,
-                          int64_t spared_bytes);
+                          const Buffer& kept, int64_t spared_bytes);
 
 }  // namespace tileformer::layer

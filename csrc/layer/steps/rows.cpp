@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/activation/activation.h"
 #include "kernels/cast/cast.h"
 #include "kernels/norm/norm.h"
 #include "kernels/reduce/column_sums.h"
@@ -35,8 +34,7 @@ ActivationProblem describe(Launcher& at, const Pointwise& pointwise, const Buffe
           .bias = at.vector(pointwise.bias),
           .activation = pointwise.activation,
           .dropout = at.dropout(pointwise.dropout),
-          .scales = {at.vector(pointwise.scale), at.dropout(pointwise.drop_path),
-                     pointwise.rows_in_a_run, pointwise.sequences}};
+          .scales = pointwise.scales(at)};
 }
 
 }  // namespace

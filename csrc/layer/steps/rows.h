@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "common/activation.h"
+#include "kernels/activation/activation.h"
 #include "kernels/norm/norm_kind.h"
 #include "layer/planner.h"
 
@@ -63,11 +63,15 @@ struct Pointwise {
   Buffer bias;
   Activation activation = Activation::kIdentity;
   Drop dropout;
-  // Only the two steps below have the rest: see BranchScales.
+  // Norms and float32 GEMMs have not the rest: see BranchScales.
   Buffer scale;
   Drop drop_path;
   int64_t rows_in_a_run = 1;
   int64_t sequences = 1;
+
+  BranchScales scales(Launcher& at) const {
+    return {at.vector(scale), at.dropout(drop_path), rows_in_a_run, sequences};
+  }
 };
 
 // y = residual + that. `y` may be x itself.

@@ -17,6 +17,7 @@ from .description import (
     to_text,
 )
 from .operators import Settings, inference, lower
+from .reference import EXTRA_COUNT
 
 _OWNERS = "in_proj", "out_proj", "linear1", "linear2", "norm1", "norm2"
 _NAMES = [f"{owner}_{part}" for owner in _OWNERS for part in ("weight", "bias")]
@@ -26,7 +27,7 @@ _OPTIONS = (
     "str attention, float[] eps, float[] dropout, ScalarType? autocast_dtype"
 )
 _OF_BOTH_PASSES = f"{_TENSORS}, Tensor? seed, {_OPTIONS}, int gate_words"
-_NO_MEMORY = None, None, None
+_LATER_EXTRAS = (None,) * (EXTRA_COUNT - 2)  # it has the first two, which are the masks
 
 
 def _described(parameters: Sequence[Any], options: Sequence[Any]) -> tuple[list[Tensor], Settings]:
@@ -51,7 +52,7 @@ def _described(parameters: Sequence[Any], options: Sequence[Any]) -> tuple[list[
 
 def _layer(input: Tensor, *arguments: Any) -> Tensor:
     tensors, settings = _described(arguments[:12], arguments[14:])
-    return lower(input, tensors, (*arguments[12:14], *_NO_MEMORY), settings)[0]
+    return lower(input, tensors, (*arguments[12:14], *_LATER_EXTRAS), settings)[0]
 
 
 def _forward(input: Tensor, *arguments: Any) -> tuple[Tensor, list[Tensor]]:
@@ -59,7 +60,7 @@ def _forward(input: Tensor, *arguments: Any) -> tuple[Tensor, list[Tensor]]:
     if arguments[-1]:
         _refuse()
     tensors, settings = _described(arguments[:12], arguments[15:])
-    extras = *arguments[12:14], *_NO_MEMORY
+    extras = *arguments[12:14], *_LATER_EXTRAS
     return inference(input, tensors, *extras, arguments[14], *settings)[0], []
 
 

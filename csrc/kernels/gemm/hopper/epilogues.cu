@@ -163,7 +163,7 @@ struct Reactivate : ReactivationEpilogue {
   }
 };
 
-template <class Stream>
+template <class Stream, bool kScaled>
 struct AddResidual : ResidualEpilogue {
   static constexpr WeightForm kForm = WeightForm::kForward;
 
@@ -173,17 +173,33 @@ struct AddResidual : ResidualEpilogue {
     rows.load_vector(own_bias, bias);
     Stream* gOut = rows.template in<Stream>(out);
     const int count = rows.count();
-    const auto keep = rows.dropout(dropout);
+    const auto keep = rows.dropout(kScaled ? Dropout{} : dropout);
+    float own_scale[kPackSize], path = 1.f;  // lane r has row r's
+    if constexpr (kScaled) {
+      rows.load_vector(own_scale, scales.by_column, 1.f);
+      if (scales.drop_path.active()) {
+        const unsigned run =
+            unsigned(rows.first_row() + lane_index()) / unsigned(scales.rows_in_a_run);
+        const uint32_t word =
+            scales.drop_path.keep_word(scales.drop_path.key(), run % unsigned(scales.sequences), 0);
+        path = word & 1 ? scales.drop_path.scale : 0.f;
+      }
+    }
+    T* gProduct = rows.template in<T>(this->product);
     stream_rows<rows_per_thread(sizeof(Stream))>(
         rows, rows.template in<Stream>(residual),
         [&](int row, const Pack<T>& product, const Pack<Stream>& stream) {
+          const float own_path = kScaled ? __shfl_sync(kWholeWarp, path, row) : 1.f;
           float sums[kPackSize];
 #pragma unroll
           for (int i = 0; i < kPackSize; ++i) {
-            sums[i] = stream[i] + (product[i] + own_bias[i]) * keep.factor(row, i);
+            const float factor = kScaled ? own_path * own_scale[i] : keep.factor(row, i);
+            sums[i] = stream[i] + (product[i] + own_bias[i]) * factor;
           }
+          if constexpr (kScaled)
+            product.store_if(row < count && this->product != nullptr, gProduct);
           Pack<Stream>(sums).store_if(row < count, gOut);
-          gOut += rows.width();
+          gOut += rows.width(), gProduct += rows.width();
         });
   }
 };
@@ -208,9 +224,11 @@ void launch_gemm(const GemmOperands& p, const ReactivationEpilogue& epilogue, cu
 
 void launch_gemm(const GemmOperands& p, const ResidualEpilogue& epilogue, cudaStream_t stream) {
   with_half_type(p.dtype, [&]<class T>(T) {
-    epilogue.stream_dtype == p.dtype
-        ? launch_fused_gemm<T>(p, AddResidual<T>{epilogue}, stream)
-        : launch_fused_gemm<T>(p, AddResidual<float>{epilogue}, stream);
+    with_flag(epilogue.scales.any(), [&](auto is_scaled) {
+      epilogue.stream_dtype == p.dtype
+          ? launch_fused_gemm<T>(p, AddResidual<T, is_scaled()>{epilogue}, stream)
+          : launch_fused_gemm<T>(p, AddResidual<float, is_scaled()>{epilogue}, stream);
+    });
   });
 }
 

@@ -7,11 +7,29 @@
 #include "common/activation.h"
 #include "common/dropout.h"
 #include "common/dtype.h"
+#include "kernels/activation/activation.h"
+#include "kernels/norm/heads.h"
 
 namespace tileformer::hopper {
 
 constexpr int kGemmTileRows = 128;
 constexpr int kGemmTileColumns = 256;
+constexpr int kGemmDepth = 64;  // of k, in a stage
+
+// Adapters, which make the sum longer: a @ weight^T is added to the product, or in a backward
+// a @ weight. A weight that is less deep meets a's columns from `first`. All are multiples of 8.
+struct Rider {
+  struct Weight {
+    const void* data = nullptr;
+    int first = 0;
+    int depth = 0;
+  };
+
+  int k = 0;                // 0 for none
+  const void* a = nullptr;  // [m, k]
+  Weight weight;
+  Weight other_weight;
+};
 
 struct GemmOperands {
   DType dtype = DType::kBFloat16;
@@ -21,6 +39,7 @@ struct GemmOperands {
   const void* a = nullptr;             // [m, k]
   const void* weight = nullptr;        // [n, k] in a forward, [k, n] in a backward
   const void* other_weight = nullptr;  // only for a GateEpilogue
+  Rider rider;
 };
 
 // hidden = dropout(activation(a @ weight^T + bias))
@@ -56,13 +75,16 @@ struct ReactivationEpilogue {
   float* bias_partials = nullptr;
 };
 
-// out = residual + dropout(a @ weight^T + bias)
+// out = residual + drop_path(scale * dropout(a @ weight^T + bias))
 struct ResidualEpilogue {
   AnyVector bias;
   Dropout dropout;
   DType stream_dtype = DType::kFloat32;  // of these two: the operands' or float32
   const void* residual = nullptr;
   void* out = nullptr;
+  // These take no dropout.
+  BranchScales scales;
+  void* product = nullptr;  // optional, before its bias, for the scale's gradient
 };
 
 // hidden = activation(a @ weight^T) * (a @ other_weight^T)
@@ -80,6 +102,18 @@ struct GateGradientEpilogue {
   void* grad_product = nullptr;  // may be `product` itself
 };
 
+// out = a @ weight^T with its heads prepared. The runs are the query, the key and the value. The
+// first two rotate, in halves of whole packs, and have RMS norms without a bias, or none.
+struct HeadsEpilogue {
+  int head_size = 0;      // a power of two from 16 to 256
+  RotationTables tables;  // in the operands' dtype or float32
+  HeadRun runs[HeadParams::kMostRuns];
+  int64_t pitch = 0;        // of these two, which may be wider than the GEMM
+  void* product = nullptr;  // optional: before all that
+  void* out = nullptr;
+};
+
+void launch_gemm(const GemmOperands& operands, const HeadsEpilogue& epilogue, cudaStream_t stream);
 void launch_gemm(const GemmOperands& operands, const GateEpilogue& epilogue, cudaStream_t stream);
 void launch_gemm(const GemmOperands& operands, const GateGradientEpilogue& epilogue,
                  cudaStream_t stream);

@@ -38,10 +38,18 @@ struct GemmStorage {
 // A forward's weight is [n, k], and a backward's [k, n]. A pair of weights share each tile.
 enum class WeightForm : uint8_t { kForward, kForwardPair, kBackward };
 
-struct GemmLaunch {
+// One stretch of the sum. Each block of a cluster has a weight, which may start further along.
+struct GemmTerm {
   CUtensorMap input;
-  CUtensorMap weights[kClusterSize];  // for each block of a cluster
-  int m, n, k;
+  CUtensorMap weights[kClusterSize];
+  int firsts[kClusterSize];
+  int k;
+};
+
+struct GemmLaunch {
+  GemmTerm terms[2];  // the second is the rider's
+  int m, n;
+  int k;  // of both, in whole stages
   TileOrder order;
 
   template <class Body>
@@ -53,11 +61,6 @@ struct GemmLaunch {
     }
   }
 };
-
-// For an epilogue that has few registers left to read ahead into.
-__device__ __forceinline__ void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
 
 // An epilogue warp's 16 rows of a tile. A lane has one pack of columns in each.
 template <class T>
@@ -88,9 +91,9 @@ class ProductRows {
     return static_cast<Element*>(const_cast<void*>(matrix)) + offset();
   }
 
-  __device__ __forceinline__ void load_vector(float (&values)[kPackSize],
-                                              const AnyVector& vector) const {
-    load_floats<true>(values, vector, column(), column() < launch_.n ? kPackSize : 0);
+  __device__ __forceinline__ void load_vector(float (&values)[kPackSize], const AnyVector& vector,
+                                              float absent = 0.f) const {
+    load_floats<true>(values, vector, column(), column() < launch_.n ? kPackSize : 0, absent);
   }
 
   __device__ __forceinline__ PackDropout<kWarpRows> dropout(const Dropout& site) const {
@@ -148,19 +151,24 @@ __device__ __forceinline__ void stream_operands(const GemmLaunch& launch) {
   Ring<kGemmStages>::Position at;
   launch.for_each_tile([&](TileCoordinate corner) {
 #pragma unroll 1
-    for (int k = 0; k < launch.k; k += kGemmDepth, at.advance()) {
-      Barrier& full = shared.operands.full(at);
-      shared.operands.await_empty(at);
-      full.arrive_expecting(kTileBytes<InputTile> + kTileBytes<ForwardWeightTile>);
-      load_tile<InputTile>(shared.input[at.stage], launch.input, {corner.row, k}, full);
+    for (const GemmTerm& term : launch.terms) {
+#pragma unroll 1
+      for (int k = 0; k < term.k; k += kGemmDepth, at.advance()) {
+        Barrier& full = shared.operands.full(at);
+        shared.operands.await_empty(at);
+        full.arrive_expecting(kTileBytes<InputTile> + kTileBytes<ForwardWeightTile>);
+        load_tile<InputTile>(shared.input[at.stage], term.input, {corner.row, k}, full);
+        const int rank = blockIdx.x % kClusterSize, own_k = k - term.firsts[rank];
 #pragma unroll
-      for (int i = 0; i < kBoxes; ++i) {
-        const int rank = blockIdx.x % kClusterSize, box = rank * kBoxes + i;
-        const int n = kForm == WeightForm::kForwardPair ? corner.column / 2 + i * WeightBox::kRows
-                                                        : corner.column + box * WeightBox::kRows;
-        broadcast_box<kClusterSize>(
-            shared.weight[at.stage] + box * WeightBox::kSize, launch.weights[rank],
-            kForm == WeightForm::kBackward ? TileCoordinate{k, n} : TileCoordinate{n, k}, full);
+        for (int i = 0; i < kBoxes; ++i) {
+          const int box = rank * kBoxes + i;
+          const int n = kForm == WeightForm::kForwardPair ? corner.column / 2 + i * WeightBox::kRows
+                                                          : corner.column + box * WeightBox::kRows;
+          broadcast_box<kClusterSize>(
+              shared.weight[at.stage] + box * WeightBox::kSize, term.weights[rank],
+              kForm == WeightForm::kBackward ? TileCoordinate{own_k, n} : TileCoordinate{n, own_k},
+              full);
+        }
       }
     }
   });
@@ -239,15 +247,24 @@ template <class T, class Epilogue>
 void launch_fused_gemm(const GemmOperands& p, const Epilogue& epilogue, cudaStream_t stream) {
   if (p.m == 0) return;
   constexpr bool kPair = Epilogue::kForm == WeightForm::kForwardPair;
-  const CUtensorMap weight = Epilogue::kForm == WeightForm::kBackward
-                                 ? matrix_map<WeightBox>(p.weight, p.k, p.n)
-                                 : matrix_map<WeightBox>(p.weight, p.n, p.k);
+  const auto term = [&](const Rider& operands) -> GemmTerm {
+    if (operands.k == 0) return {};
+    const auto map = [&](const Rider::Weight& weight) {
+      return Epilogue::kForm == WeightForm::kBackward
+                 ? matrix_map<WeightBox>(weight.data, weight.depth, p.n)
+                 : matrix_map<WeightBox>(weight.data, p.n, weight.depth);
+    };
+    const Rider::Weight& other = kPair ? operands.other_weight : operands.weight;
+    return {matrix_map<InputTile>(operands.a, p.m, operands.k),
+            {map(operands.weight), map(other)},
+            {operands.weight.first, other.first},
+            operands.k};
+  };
   const GemmLaunch launch{
-      matrix_map<InputTile>(p.a, p.m, p.k),
-      {weight, kPair ? matrix_map<WeightBox>(p.other_weight, p.n, p.k) : weight},
+      {term({p.k, p.a, {p.weight, 0, p.k}, {p.other_weight, 0, p.k}}), term(p.rider)},
       p.m,
       p.n,
-      p.k,
+      round_up(p.k, kGemmDepth) + round_up(p.rider.k, kGemmDepth),
       TileOrder::of(p.m, kPair ? 2 * p.n : p.n, p.k)};
   const int clusters = std::min(launch.order.size(), multiprocessor_count() / kClusterSize);
   launch_kernel("fused_gemm", fused_gemm<T, Epilogue>,

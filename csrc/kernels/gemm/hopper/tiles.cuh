@@ -8,7 +8,6 @@
 
 namespace tileformer::hopper {
 
-constexpr int kGemmDepth = 64;  // of k, in a stage
 constexpr int kGemmStages = 3;
 constexpr int kClusterSize = 2;  // blocks one above the other, which share their tile of weights
 
