@@ -97,7 +97,7 @@ def layer_cases():
 
 
 def described_cases():
-    """Among them are scaled branches, adapters, transposed weights, gates, rotations and cross-attention."""
+    """Among them are scales, adapters, transposed weights, gates, rotations and cross-attention."""
     for seed in range(24):
         width = (21, 72, 96)[seed % 3]
         description, shapes = random_description(random.Random(seed), width, 3, 37)

@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "common/activation.h"
-#include "kernels/norm/norm_kind.h"
+#include "common/norm_kind.h"
 #include "layer/steps/attention.h"
 
 namespace tileformer {

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "common/activation.h"
+#include "common/norm_kind.h"
 #include "common/score_mask.h"
-#include "kernels/norm/norm_kind.h"
 
 namespace tileformer::layer {
 

@@ -1,7 +1,6 @@
 """Whole models of Llama's kind, fused. Off the GPU, the reference stands in for the kernels."""
 
 import copy
-import pickle
 from unittest import mock
 
 import pytest
@@ -21,6 +20,7 @@ from support.whole_models import (
     assert_close,
     cache_of,
     check,
+    check_saving,
     choices_of,
     fused,
     held,
@@ -355,16 +355,7 @@ def test_compiles(device, family, whole):
 def test_saving_pickling_and_reverting(device, family, tmp_path):
     stock, ours = twins(family, device, "ForCausalLM", lean=True)
     assert type(ours.model.norm) is not type(stock.model.norm) and repr(ours) == repr(stock)
-    for name, model in (("stock", stock), ("ours", ours)):
-        model.save_pretrained(tmp_path / name)
-    for file in (tmp_path / "stock").iterdir():
-        assert (tmp_path / "ours" / file.name).read_bytes() == file.read_bytes()
-    twin = pickle.loads(pickle.dumps(ours))
-    assert all(layer.skip_padding for layer in fused_layers(twin))
-    tileformer.revert(twin)
-    assert twin.config._attn_implementation == stock.config._attn_implementation
-    for reverted, module in zip(twin.modules(), stock.modules(), strict=True):
-        assert type(reverted) is type(module) and vars(reverted).keys() == vars(module).keys()
+    check_saving(stock, ours, tmp_path)
 
 
 def test_a_model_that_was_built_with_our_attention(device):

@@ -219,7 +219,8 @@ def test_a_model_with_checkpointing_intermediates_and_lora(on_reference):
     torch.testing.assert_close(*(model.forward_intermediates(x) for model in (ours, stock)))
 
     with_head_norms = peft.inject_adapter_in_model(config, model_of())
-    assert all(row.path == "composed" for row in rows_of_layers(converted(with_head_norms), x))
+    assert_fused(converted(with_head_norms), x)
+    assert_same(converted(with_head_norms), with_head_norms, x)
 
 
 def test_a_block_is_read_in_one_graph_that_guards_its_modules(on_reference, monkeypatch):

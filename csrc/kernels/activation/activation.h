@@ -10,21 +10,11 @@
 #include <cuda_runtime_api.h>
 
 #include "common/activation.h"
+#include "common/branch_scales.h"
 #include "common/dropout.h"
 #include "common/dtype.h"
 
 namespace tileformer {
-
-// LayerScale and drop path. The latter has one bit for each sequence: column 0's, in that row.
-struct BranchScales {
-  AnyVector by_column;
-  Dropout drop_path;
-  // Row r belongs to sequence r / rows_in_a_run % sequences.
-  int64_t rows_in_a_run = 1;
-  int64_t sequences = 1;
-
-  bool any() const { return by_column.data != nullptr || drop_path.active(); }
-};
 
 struct ActivationProblem {
   int64_t rows = 0;

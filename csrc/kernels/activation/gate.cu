@@ -1,7 +1,7 @@
 #include "common/dispatch.cuh"
+#include "common/gate.cuh"
 #include "common/launch.cuh"
 #include "common/row_teams.cuh"
-#include "kernels/activation/gate.cuh"
 #include "kernels/activation/gate.h"
 
 namespace tileformer {

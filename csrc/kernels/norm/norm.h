@@ -11,7 +11,7 @@
 
 #include "common/dropout.h"
 #include "common/dtype.h"
-#include "kernels/norm/norm_kind.h"
+#include "common/norm_kind.h"
 
 namespace tileformer {
 

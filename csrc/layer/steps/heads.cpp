@@ -96,8 +96,7 @@ void project_heads(Planner& planner, const Linear& linear, const Buffer& input,
   for (HeadProduct& own : products) {
     own.fused.rider_input = reduced;
     own.fused.add(planner, [=, first = own.first_column](Launcher& at, DType dtype) {
-      HeadParams p =
-          describe_heads(at, steps, HeadParams::kMostRuns, {}, target.from_element(first));
+      HeadParams p = describe_heads(at, steps, kMostHeadRuns, {}, target.from_element(first));
       for (HeadRun& run : p.runs) run.first_column -= first;
       return hopper::HeadsEpilogue{p.head_size,
                                    p.tables,
@@ -125,7 +124,7 @@ void differentiate_heads(Planner& planner, const HeadSteps& steps, const Buffer&
   if (count == 0) return;
   const int64_t rows = head_partial_rows(gradient.rows, static_cast<int>(steps.head_size),
                                          planner.gpu().multiprocessors);
-  std::array<std::pair<Buffer, Buffer>, HeadParams::kMostRuns> partials;
+  std::array<std::pair<Buffer, Buffer>, kMostHeadRuns> partials;
   for (int i = 0; i < count; ++i) {
     if (const std::optional<NormOperands>& norm = steps.runs[i].norm)
       partials.at(i) = {sums.partials_for(norm->grad_weight, rows),

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/activation/activation.h"
 #include "kernels/cast/cast.h"
 #include "kernels/norm/norm.h"
 #include "kernels/reduce/column_sums.h"

@@ -3,8 +3,9 @@
 
 #include <utility>
 
-#include "kernels/activation/activation.h"
-#include "kernels/norm/norm_kind.h"
+#include "common/activation.h"
+#include "common/branch_scales.h"
+#include "common/norm_kind.h"
 #include "layer/planner.h"
 
 namespace tileformer::layer {

@@ -68,9 +68,9 @@ class Settings(NamedTuple):
         )
 
     def parts(self, tensors: Sequence[Tensor]) -> list[tuple[list[int | None], list[int]]]:
-        """The places of those that have one gradient, among the input and the tensors, and their rows.
+        """The places and the rows of the tensors that have one gradient. The input has place 0.
 
-        It goes under the first of them, and has room for a bias that is missing too.
+        The gradient goes under the first of them, and has room for a bias that is missing too.
         """
         description = from_text(self.text)
         places = {name: 1 + index for index, name in enumerate(tensor_names(description))}

@@ -68,7 +68,7 @@ def _read_afresh(layer: nn.Module, reader: Reader) -> tuple[Reading | str, Seque
             return f"{first.weights[0]} is adapted or transposed, and must be split", ()
     heads = [(attention.heads, attention.head_size) for attention in attentions(description)]
     if heads[:1] != heads[-1:]:
-        return "its two attentions have different heads", ()
+        return "its two attentions have different numbers of heads, or head sizes", ()
     count, size = heads[0] if heads else (0, None)
     drops = seed_count(description) > 0
     reading = Reading(

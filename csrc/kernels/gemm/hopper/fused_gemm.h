@@ -5,10 +5,10 @@
 #include <cuda_runtime_api.h>
 
 #include "common/activation.h"
+#include "common/branch_scales.h"
 #include "common/dropout.h"
 #include "common/dtype.h"
-#include "kernels/activation/activation.h"
-#include "kernels/norm/heads.h"
+#include "common/head_steps.h"
 
 namespace tileformer::hopper {
 
@@ -107,7 +107,7 @@ struct GateGradientEpilogue {
 struct HeadsEpilogue {
   int head_size = 0;      // a power of two from 16 to 256
   RotationTables tables;  // in the operands' dtype or float32
-  HeadRun runs[HeadParams::kMostRuns];
+  HeadRun runs[kMostHeadRuns];
   int64_t pitch = 0;        // of these two, which may be wider than the GEMM
   void* product = nullptr;  // optional: before all that
   void* out = nullptr;

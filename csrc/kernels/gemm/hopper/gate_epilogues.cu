@@ -1,5 +1,5 @@
 // The fused GEMM's epilogues for a gated feed-forward block.
-#include "kernels/activation/gate.cuh"
+#include "common/gate.cuh"
 #include "kernels/gemm/hopper/kernel.cuh"
 
 namespace tileformer::hopper {
