@@ -154,6 +154,7 @@ def test_windows_and_padding_reach_the_kernels_apart(device, family, monkeypatch
 def test_a_window_on_both_sides(device, lean):
     options = {"use_bidirectional_attention": True, "use_cache": False}
     stock, ours = twins("Gemma3Text", device, lean=lean, **options)
+    assert ours.config._attn_implementation == "tileformer"
     inputs = inputs_for("Llama", device, (17, 15, 16))
     position = torch.arange(17, device=device)
     real = inputs["attention_mask"].bool()[:, None, None]
@@ -168,6 +169,27 @@ def test_a_window_on_both_sides(device, lean):
     assert window_of(calls[0][0].descriptions[0]) == (3, 3)
     assert_close(found, states(stock, real & ((position - position[:, None]).abs() <= 3)))
     check(stock, ours, inputs)
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("family", ["Llama", "GPT2"])
+@pytest.mark.parametrize("rows", [1, 17])
+def test_a_users_mask_of_ones_shows_a_decoder_every_token(device, family, rows):
+    (stock, ours), tokens = twins(family, device), inputs_for(family, device)["input_ids"]
+    ones = torch.ones(3, 1, 1, 17, dtype=torch.bool).expand(-1, -1, rows, -1)
+    expected = stock(tokens, attention_mask=ones)[0]
+    assert not torch.allclose(expected, stock(tokens)[0], atol=0.01)
+    assert_close(ours(tokens, attention_mask=ones)[0], expected)
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("lengths", [(17, 17), (17, 5)])
+def test_a_decoder_whose_causal_flag_is_off_keeps_the_masks_of_sdpa(device, lengths):
+    stock, inputs = build("Llama", device), inputs_for("Llama", device, lengths)
+    for layer in stock.layers:
+        layer.self_attn.is_causal = False
+    ours = tileformer.convert(copy.deepcopy(stock))
+    assert_close(fused(ours, lambda: ours(**inputs)[0]), stock(**inputs)[0])
 
 
 @pytest.mark.parametrize("family", ["Qwen3", "Gemma2", "Mixtral"])

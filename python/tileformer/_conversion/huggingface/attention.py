@@ -15,7 +15,7 @@ from ..._ops.masks import Masks
 from ..._ops.variant import Variant
 from ..._runtime.tensors import can_read_back
 from .arguments import SPARSE, is_requested
-from .former import former_name, function_named, is_replaced
+from .former import DECODES, former_name, function_named, is_replaced
 from .lazy_mask import LazyMask, as_dense, is_unchanged
 from .mask_structure import CAUSAL, EVERYTHING, Structure
 from .masks import NAME, create_mask
@@ -52,7 +52,10 @@ def attend(
     # Without a mask "eager" sees every key, while "sdpa" goes by this flag. One of them is wrong.
     claims_causality = getattr(module, "is_causal", False) if is_causal is None else is_causal
     if claims_causality and query.size(2) > 1:
-        if former == "sdpa" and structure is EVERYTHING and _without_ones(keeps) is None:
+        # A decoder's model makes no mask of mere ones, so that is the user's, and "sdpa" gets it.
+        is_users = keeps is not None and module.__dict__.get(DECODES, False)
+        may_be_left_out = structure is EVERYTHING and not is_users
+        if former == "sdpa" and may_be_left_out and _without_ones(keeps) is None:
             keeps, structure = None, CAUSAL
         elif former is None and attention_mask is None:
             raise ValueError(

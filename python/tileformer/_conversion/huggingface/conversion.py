@@ -1,5 +1,7 @@
 """`convert` and `revert`, for the modules of `transformers`."""
 
+from typing import Any
+
 from torch import nn
 
 from ..._dispatch.children import watched_everywhere
@@ -7,7 +9,7 @@ from ..._dispatch.reading import at_path, read
 from ..._modules.replacement import change_class
 from .attention import NAME
 from .families import replacements
-from .former import FORMER
+from .former import DECODES, FORMER
 from .generation import switch
 from .heads import what_it_reads
 from .layer import PLAIN_ATTENTION, Layer
@@ -29,18 +31,36 @@ def convert(model: nn.Module) -> list[nn.Module]:
         and not _is_an_encoder_that_decodes(module, classes[type(module)])
         and not change_class(module, classes[type(module)])
     ]
-    switched = []
+    switched, kept = [], {id(a.config) for a in _decoding(model) if _needs_masks_of_sdpa(a)}
     for attention in (found for layer in _layers(model) for found in _attentions(layer)):
         config = getattr(attention, "config", None)
         # transformers will not save a config that has `output_attentions` and is not "eager".
-        if config is None or config.output_attentions:
+        if config is None or config.output_attentions or id(config) in kept:
             continue
         if config._attn_implementation in PLAIN_ATTENTION and config._attn_implementation != NAME:
             attention.__dict__[FORMER] = config._attn_implementation
             switched.append(config)
     for config in switched:  # only now, since layers share them
         config._attn_implementation = NAME
+    for attention in _decoding(model):
+        attention.__dict__[DECODES] = True
     return hidden
+
+
+def _decoding(model: nn.Module) -> list[Any]:
+    """The decoders' self-attentions."""
+    families = ((layer, layer.family) for layer in _layers(model))
+    found = (at_path(layer, own.attentions[0]) for layer, own in families if own.is_decoder)
+    return [attention for attention in found if attention is not None]
+
+
+def _needs_masks_of_sdpa(attention: Any) -> bool:
+    """Without its causal flag, it sees later tokens just when "sdpa" leaves a causal mask out."""
+    config: Any = getattr(attention, "config", None)
+    if getattr(attention, "is_causal", True) or config is None:
+        return False
+    has_no_causal_mask = config.model_type == "gemma3_text" and config.use_bidirectional_attention
+    return config._attn_implementation == "sdpa" and not has_no_causal_mask
 
 
 def _is_an_encoder_that_decodes(module: nn.Module, ours: type) -> bool:
@@ -92,6 +112,7 @@ def revert(model: nn.Module) -> None:
             config = getattr(attention, "config", None)
             # In 0.1.0's pickles, the first layer has it.
             former = attention.__dict__.pop(FORMER, layer.__dict__.pop(FORMER, None))
+            attention.__dict__.pop(DECODES, None)
             if config is not None and former is not None:
                 config._attn_implementation = former
     originals = {ours: theirs for theirs, ours in replacements().items()}

@@ -13,6 +13,7 @@ from ..._dispatch.patches import unpatched
 from ..._runtime.tracing import untraced
 
 FORMER = "_attn_implementation_before_convert"  # an attribute of the attention module
+DECODES = "_tileformer_decodes"  # marks the self-attention of a decoder's layer
 
 
 def former_name(attention: nn.Module) -> str | None:
