@@ -125,7 +125,7 @@ void check(const Description& layer) {
     check(block.first, attention != nullptr ? 3 : block.is_gated() ? 2 : 1, block.is_cross());
     check(block.last, 1, false);
     require(layer.norm_first ||
-                !(block.is_scaled() || block.output_norm || block.norm.weight_offset != 0),
+                (!block.is_scaled() && !block.output_norm && block.norm.weight_offset == 0),
             "only a pre-norm layer can scale or normalise a branch, or offset a norm's weight");
     require(!block.scale || !block.output_norm, "a branch has a scale or a norm, not both");
     if (attention == nullptr) continue;

@@ -46,7 +46,7 @@ struct FusedProduct {
   }
 
   template <class Epilogue>
-  void add(Planner& planner, Epilogue epilogue) const {
+  void add(Planner& planner, const Epilogue& epilogue) const {
     planner.add("fused GEMM", [*this, epilogue](Launcher& at) {
       hopper::GemmOperands operands = sizes;
       operands.a = at.read(a, sizes.dtype);
