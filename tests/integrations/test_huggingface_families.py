@@ -18,7 +18,17 @@ from support.huggingface import (
     inputs_for,
     transformers,
 )
-from support.whole_models import assert_close, check, choices_of, fused, real, run, twins
+from support.whole_models import (
+    assert_close,
+    check,
+    choices_of,
+    fused,
+    gradients_without_and_with_checkpointing,
+    noting_backend,
+    real,
+    run,
+    twins,
+)
 from tileformer._blocks.call import Layers
 
 DECODERS = ["GPT2", "Bart", "Whisper"]
@@ -183,14 +193,8 @@ def test_hidden_states_and_attentions(device, family):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(device, family, reentrant):
     ours = twins(family, device, lean=True, dropout=0.1 * (device == "cuda"))[1]
-    inputs, gradients = inputs_for(family, device), []
-    for _ in range(2):
-        torch.manual_seed(1)
-        ours.zero_grad()
-        fused(ours, lambda: ours(**inputs, use_cache=False)[0].sin().sum().backward())
-        gradients.append({name: parameter.grad for name, parameter in ours.named_parameters()})
-        ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_close(*gradients)
+    inputs = inputs_for(family, device) | {"use_cache": False}
+    assert_close(*gradients_without_and_with_checkpointing(ours, inputs, reentrant))
 
 
 def test_checkpointing_repeats_a_call_that_recorded_attentions(device):
@@ -230,13 +234,8 @@ def test_compiles(device, family):
     # In transformers 5.17, BART's own layer drop, and its building a cache, break the graph.
     ours = twins(family, device, **({"use_cache": False} if family == "Bart" else {}))[1].eval()
     inputs, graphs = inputs_for(family, device), []
-
-    def backend(graph, example):
-        graphs.append(graph.print_readable(print_output=False))
-        return torch._dynamo.lookup_backend("aot_eager")(graph, example)
-
     compiled = copy.deepcopy(ours)
-    compiled.compile(backend=backend, fullgraph=True)
+    compiled.compile(backend=noting_backend(graphs), fullgraph=True)
     assert_close(run(compiled, inputs), run(ours, inputs))
     assert "tileformer.layer" in graphs[0]
 

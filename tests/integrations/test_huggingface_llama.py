@@ -23,8 +23,10 @@ from support.whole_models import (
     check_saving,
     choices_of,
     fused,
+    gradients_without_and_with_checkpointing,
     held,
     kernel_calls,
+    noting_backend,
     run,
     twins,
 )
@@ -283,14 +285,8 @@ def test_lora(device, family, targets):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(device, family, reentrant):
     ours = twins(family, device, lean=True, dropout=0.1 * (device == "cuda"))[1]
-    inputs, gradients = padded(device, "right"), []
-    for _ in range(2):
-        torch.manual_seed(1)
-        ours.zero_grad()
-        fused(ours, lambda: ours(**inputs, use_cache=False)[0].sin().sum().backward())
-        gradients.append({name: parameter.grad for name, parameter in ours.named_parameters()})
-        ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_close(*gradients)
+    inputs = padded(device, "right") | {"use_cache": False}
+    assert_close(*gradients_without_and_with_checkpointing(ours, inputs, reentrant))
 
 
 def test_hidden_states_and_a_routers_loss(device):
@@ -360,14 +356,9 @@ def test_compiles(device, family, whole):
     torch.compiler.reset()
     ours, graphs = twins(family, device, use_cache=False)[1], []
     inputs = padded(device, "right")
-
-    def backend(graph, example):
-        graphs.append(graph.print_readable(print_output=False))
-        return torch._dynamo.lookup_backend("aot_eager")(graph, example)
-
     compiled = copy.deepcopy(ours)
     for module in [compiled] if whole else compiled.layers:
-        module.compile(backend=backend, fullgraph=True)
+        module.compile(backend=noting_backend(graphs), fullgraph=True)
     assert_close(run(compiled, inputs), run(ours, inputs))
     assert graphs and all("tileformer.layer" in graph for graph in graphs)
 

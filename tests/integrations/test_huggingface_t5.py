@@ -14,7 +14,9 @@ from support.whole_models import (
     check_saving,
     choices_of,
     fused,
+    gradients_without_and_with_checkpointing,
     kernel_calls,
+    noting_backend,
     run,
     twins,
 )
@@ -181,14 +183,8 @@ def test_lora(device, targets):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(device, reentrant):
     ours = twins("T5", device, lean=True, dropout=0.1 * (device == "cuda"))[1]
-    inputs, gradients = padded(device), []
-    for _ in range(2):
-        torch.manual_seed(1)
-        ours.zero_grad()
-        fused(ours, lambda: ours(**inputs, use_cache=False)[0].sin().sum().backward())
-        gradients.append({name: parameter.grad for name, parameter in ours.named_parameters()})
-        ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_gradients_close(*gradients)
+    inputs = padded(device) | {"use_cache": False}
+    assert_gradients_close(*gradients_without_and_with_checkpointing(ours, inputs, reentrant))
 
 
 def test_hidden_states_and_attentions(device):
@@ -224,13 +220,8 @@ def test_a_graph_holds_the_fused_call(device):
 def test_compiles(device):
     torch.compiler.reset()
     ours, inputs, graphs = twins("T5", device, use_cache=False)[1], padded(device), []
-
-    def backend(graph, example):
-        graphs.append(graph.print_readable(print_output=False))
-        return torch._dynamo.lookup_backend("aot_eager")(graph, example)
-
     compiled = copy.deepcopy(ours)
-    compiled.compile(backend=backend, fullgraph=True)
+    compiled.compile(backend=noting_backend(graphs), fullgraph=True)
     assert_gradients_close(run(compiled, inputs), run(ours, inputs))
     assert "tileformer.layer" in graphs[0]
 

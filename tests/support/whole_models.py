@@ -170,3 +170,24 @@ def check_saving(stock, ours, folder):
         assert type(reverted) is type(module) and vars(reverted).keys() == vars(module).keys()
         if hasattr(module, "config"):
             assert reverted.config._attn_implementation == module.config._attn_implementation
+
+
+def gradients_without_and_with_checkpointing(ours, inputs, reentrant):
+    gradients = []
+    for _ in range(2):
+        torch.manual_seed(1)
+        ours.zero_grad()
+        fused(ours, lambda: ours(**inputs)[0].sin().sum().backward())
+        gradients.append({name: parameter.grad for name, parameter in ours.named_parameters()})
+        ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    return gradients
+
+
+def noting_backend(graphs):
+    """For torch.compile. It adds each graph's text to `graphs`."""
+
+    def backend(graph, example):
+        graphs.append(graph.print_readable(print_output=False))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, example)
+
+    return backend
