@@ -15,6 +15,7 @@ from .device import synchronize
 Result = TypeVar("Result")
 ROUNDS = 7
 ROUND_SECONDS = 0.04
+UNTIMED_STEPS = 4
 
 
 def graphed(step: Callable[[], Result]) -> Callable[[], Result]:
@@ -41,17 +42,20 @@ def race(
     """Median wall-clock seconds a step.
 
     A GPU at its power limit is still slowed by what it ran last, so each round has a new order.
+    Another step also leaves the allocator with other addresses, so each turn warms up again.
     """
     counts = {}
     for name, step in steps.items():
         seconds_each(step, 2)
         counts[name] = max(3, round(round_seconds / seconds_each(step, 3)))
+
+    def take_turn(name: str) -> float:
+        seconds_each(steps[name], UNTIMED_STEPS)
+        return seconds_each(steps[name], counts[name])
+
     shuffler = random.Random(0)
     rounds = [
-        {
-            name: seconds_each(steps[name], counts[name])
-            for name in shuffler.sample([*steps], len(steps))
-        }
+        {name: take_turn(name) for name in shuffler.sample([*steps], len(steps))}
         for _ in range(ROUNDS)
     ]
     return {name: statistics.median(times[name] for times in rounds) for name in steps}

@@ -30,6 +30,7 @@ class Contender:
         self.case, self.model = case, stock_model(case)
         self._call: Callable[[Batch], Tensor] = self.model
         self._patches: Context = contextlib.nullcontext
+        self._own_gradient: Tensor | None = None  # for a backward that overwrites it
         if name == "tileformer":
             tileformer.convert(self.model.model, skip_padding=case.lengths is not None)
         elif name == "compiled-graph":
@@ -38,6 +39,7 @@ class Contender:
             _compile_layers(self.model)
         elif name == "liger":
             self._patches = _apply_liger(case, self.model.model)
+            self._own_gradient = torch.empty(0, dtype=case.dtype, device=DEVICE)
         self.trained = [p for p in self.model.parameters() if p.requires_grad]
         self._batches = itertools.cycle(batches)
         # Fused, as transformers' Trainer has it.
@@ -53,8 +55,14 @@ class Contender:
         with self._patches(), self.case.autocast(), torch.set_grad_enabled(training):
             output = self._call(batch)
         if training:
-            output.backward(_output_gradient(output.shape, output.dtype) if output.ndim else None)
+            output.backward(self._gradient_for(output) if output.ndim else None)
         return output.detach()
+
+    def _gradient_for(self, output: Tensor) -> Tensor:
+        gradient = _output_gradient(output.shape, output.dtype)
+        if self._own_gradient is None:
+            return gradient
+        return self._own_gradient.resize_as_(gradient).copy_(gradient)
 
     def why_not_fused(self, batch: Batch) -> list[str | None]:
         """For each layer, in the mode that is timed: None if it is fused."""

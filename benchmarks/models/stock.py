@@ -50,7 +50,8 @@ def stock_model(case: Case) -> OneOutput:
             lora_dropout=case.lora_dropout,
             init_lora_weights=False,
         )
-        model = peft.get_peft_model(model, adapters)
+        # Beside bfloat16 weights, float32 adapters would have the peers widen every activation.
+        model = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
     return OneOutput(model).train(not case.infer)
 
 

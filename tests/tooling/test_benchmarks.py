@@ -175,6 +175,11 @@ def test_ligers_patches_reach_no_other_contender(monkeypatch):
     for contender in (eager, liger, eager):
         contender.step()
     assert len(calls) == case.config["num_hidden_layers"]
+    # Its norm's backward writes over the gradient that it is given.
+    output = liger.passes(stock.make_batches(case)[0])
+    liger._gradient_for(output).zero_()
+    assert eager._gradient_for(output).any()
+    assert torch.equal(liger._gradient_for(output), eager._gradient_for(output))
 
 
 def test_fine_tuning_draws_new_lengths_and_pads_to_the_longest():
