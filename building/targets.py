@@ -17,7 +17,11 @@ def code_targets() -> list[str]:
 
 
 def gencode_flags(targets: list[str]) -> list[str]:
-    return [f"-gencode=arch=compute_{target.split('_')[1]},code={target}" for target in targets]
+    """Beside PTX for 9.0, the code for sm_90a is made from that, which spares a compilation."""
+    sources = {target: f"compute_{target.split('_')[1]}" for target in targets}
+    if "sm_90a" in sources and "compute_90" in sources:
+        sources["sm_90a"] = "compute_90"
+    return [f"-gencode=arch={source},code={target}" for target, source in sources.items()]
 
 
 def _requested_architectures() -> list[str]:

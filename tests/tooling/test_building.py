@@ -36,6 +36,14 @@ def test_targets(monkeypatch, listed, present, expected):
     assert targets.code_targets() == expected.split()
 
 
+def test_only_hoppers_own_files_are_compiled_with_its_instructions():
+    assert targets.gencode_flags(["sm_90a"]) == ["-gencode=arch=compute_90a,code=sm_90a"]
+    assert targets.gencode_flags(["sm_90a", "compute_90"]) == [
+        "-gencode=arch=compute_90,code=sm_90a",
+        "-gencode=arch=compute_90,code=compute_90",
+    ]
+
+
 @pytest.mark.parametrize(("listed", "cause"), [("Ampere", "use numbers"), ("7.0", "8.0 or later")])
 def test_a_bad_list_is_refused(monkeypatch, listed, cause):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
