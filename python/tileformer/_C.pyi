@@ -218,14 +218,67 @@ class CacheLayer:
         centres: _Maybe,
         groups: int,
         rotate: bool,
+        wraps: bool,
+        /,
+    ) -> None: ...
+
+class HeldMemory:
+    def __init__(
+        self,
+        keys: Tensor,
+        values: Tensor,
+        padding: _Maybe,
+        general: _Maybe,
+        true_keeps: bool,
+        attention: str,
         /,
     ) -> None: ...
 
 def append_kv(
     cache: CacheLayer, queries: _Maybe, keys: Tensor, values: Tensor, counts: _Maybe, to: dtype, /
 ) -> _Maybe: ...
+def attend_cache(
+    cache: CacheLayer,
+    queries: Tensor,
+    scale: float,
+    window: int,
+    softcap: float,
+    sinks: _Maybe,
+    bias: _Maybe,
+    /,
+) -> Tensor: ...
 def decode_attention(
     queries: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, groups: int, scale: float, /
 ) -> Tensor: ...
 def dequantize_kv(rows: Tensor, head_size: int, groups: int, to: dtype, /) -> Tensor: ...
 def quantize_kv(input: Tensor, groups: int, /) -> Tensor: ...
+def project_layer(
+    input: Tensor,
+    description: str,
+    tensors: Sequence[Tensor],
+    cos: _Maybe,
+    sin: _Maybe,
+    autocast: dtype | None,
+    /,
+) -> tuple[Tensor, Tensor, Tensor]: ...
+def finish_layer(
+    input: Tensor,
+    description: str,
+    tensors: Sequence[Tensor],
+    context: Tensor,
+    memory: HeldMemory | None,
+    autocast: dtype | None,
+    /,
+) -> Tensor: ...
+def step_layer(
+    input: Tensor,
+    description: str,
+    tensors: Sequence[Tensor],
+    cos: _Maybe,
+    sin: _Maybe,
+    cache: CacheLayer,
+    bias: _Maybe,
+    memory: HeldMemory | None,
+    autocast: dtype | None,
+    /,
+) -> Tensor: ...

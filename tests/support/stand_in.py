@@ -8,6 +8,7 @@ import torch
 
 import tileformer
 from tileformer import _C
+from tileformer._blocks import cached
 from tileformer._blocks.call import Layers
 from tileformer._blocks.description import from_text, tensor_names
 from tileformer._blocks.reference import Reference
@@ -15,6 +16,8 @@ from tileformer._dispatch import paths
 from tileformer._dispatch.controls import settings
 from tileformer._ops.masks import hidden_positions
 from tileformer._ops.reference import kernels
+from tileformer._ops.reference.attention import attend
+from tileformer._ops.variant import Variant
 
 _CHOOSERS = "_dispatch.fused", "_conversion.timm.block", "_conversion.huggingface.layer"
 
@@ -35,6 +38,46 @@ def _results(layers, x, sequences, returns_keys):
         )
         x = reference(x)
     return [x, *reference.keys] if returns_keys else [x]
+
+
+class _Projected(Exception):
+    pass
+
+
+class CachedReference(Reference):
+    """`attend_to_own` takes what `cached.project` gives, and returns what `cached.finish` takes."""
+
+    def __init__(self, layer, attend_to_own, held=None, autocast=None):
+        description = from_text(layer.descriptions[0])
+        named = dict(zip(tensor_names(description), layer.tensors[0], strict=True))
+        super().__init__(description, named, autocast=autocast, rotation=layer.rotation)
+        self.attend_to_own, self.held = attend_to_own, held
+
+    def _attend(self, x, attention, site):
+        widths = attention.widths(x.size(-1))[: 1 if attention.cross else 3]
+        size = widths[0] // attention.heads
+        parts = [*self._project(x, attention.first, slice(sum(widths))).split(widths, -1)]
+        parts[:2] = (self._prepare_heads(y, attention, i, size) for i, y in enumerate(parts[:2]))
+        heads = [part.unflatten(2, (-1, size)).transpose(1, 2) for part in parts]
+        if not attention.cross:
+            return self.attend_to_own(*heads).flatten(2)
+        variant = Variant(softcap=attention.softcap)
+        context, _ = attend(*heads, *self.held, attention.scale, 0.0, None, 0, variant)
+        return context.transpose(1, 2).flatten(2)
+
+
+def _project(layer, x):
+    def stop(*heads):
+        raise _Projected(*heads)
+
+    try:
+        CachedReference(layer, stop)(x)
+    except _Projected as projected:
+        return projected.args
+
+
+def _finish(layer, x, context, held=None):
+    return CachedReference(layer, lambda *_: context, held)(x)
 
 
 class _PackingPlan:
@@ -64,6 +107,7 @@ def reference_for_kernels(packs=False):
     """Dropout's rates must be 0 or 1. Unless it `packs`, `skip_padding` zeroes the padding."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(Layers, "results", _results))
+        stack.enter_context(mock.patch.multiple(cached, project=_project, finish=_finish))
         if packs:
             stack.enter_context(mock.patch.multiple(_C, **_PACKING, create=True))
         for name in _CHOOSERS:

@@ -179,7 +179,7 @@ class LayerCache:
             q = self._append_on_stock(q, k, v, counts, dtype)
         else:
             state = self.keys, self.values, self.lengths, self.arrivals, self.centres
-            cache = _C.CacheLayer(*state, format.groups, format.rotate)
+            cache = _C.CacheLayer(*state, format.groups, format.rotate, False)
             q = _C.append_kv(cache, q, k, v, counts, dtype)
         self.longest = min(self.longest + tokens, self.keys.size(1))
         if may_be_first and not is_capturing(self.lengths):  # a capture appends nothing yet
