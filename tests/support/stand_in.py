@@ -5,13 +5,16 @@ import importlib
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 
 import tileformer
 from tileformer import _C
 from tileformer._blocks import cached
 from tileformer._blocks.call import Layers
-from tileformer._blocks.description import from_text, tensor_names
+from tileformer._blocks.description import attentions, from_text, tensor_names
 from tileformer._blocks.reference import Reference
+from tileformer._decoding import kv_format
+from tileformer._decoding.scoring import Scoring
 from tileformer._dispatch import paths
 from tileformer._dispatch.controls import settings
 from tileformer._ops.masks import hidden_positions
@@ -80,6 +83,33 @@ def _finish(layer, x, context, held=None):
     return CachedReference(layer, lambda *_: context, held)(x)
 
 
+def _step(layer, x, cache, held=None):
+    """`cache` is a `kv_format.Stored`. This asserts what the kernels take on trust."""
+    attention = attentions(from_text(layer.descriptions[0]))[0]
+    window, rows, tokens = attention.window[0] + 1, cache.keys.size(1), x.size(1)
+    longest, bias = int(cache.lengths.max()) + tokens, layer.masks.general
+    if cache.wraps:
+        assert rows % 32 == 0 and 0 < window <= rows - tokens + 1
+    else:
+        assert longest <= rows
+    assert bias is None or bias.size(3) >= longest
+
+    def attend_to_cache(*heads):
+        size, given = heads[0].size(3), heads[0].dtype
+        assert size % 8 == 0
+        missing = next(known for known in kv_format.HEAD_SIZES if known >= size) - size
+        q, k, v = (F.pad(part.transpose(1, 2), (0, missing)) for part in heads)
+        dtypes = cache.keys.dtype, given, torch.bfloat16
+        q = kv_format.append(
+            cache, q, k, v, None, next(d for d in dtypes if d in kv_format.HALF_DTYPES)
+        )
+        scale = size**-0.5 if attention.scale is None else attention.scale
+        scoring = Scoring(scale, attention.softcap, None, bias)
+        return kv_format.attend(q, *cache[:3], scoring, window, cache.wraps)[..., :size].to(given)
+
+    return CachedReference(layer, attend_to_cache, held)(x)
+
+
 class _PackingPlan:
     def __init__(self, padding, true_keeps, sorts):
         rows = padding[:, 0, 0]
@@ -87,7 +117,7 @@ class _PackingPlan:
         lengths = real.sum(1)
         self.ranks = (real.cumsum(1) - 1).where(real, -1)
         self.order = (-lengths * sorts).argsort(stable=True)
-        self.starts = torch.nn.functional.pad(lengths[self.order].cumsum(0), (1, 0))
+        self.starts = F.pad(lengths[self.order].cumsum(0), (1, 0))
         self.first_rows = self.starts[self.order.argsort()]
         self.tokens = int(lengths.sum())
         self.shortest, self.longest = map(int, lengths.aminmax())
@@ -107,7 +137,10 @@ def reference_for_kernels(packs=False):
     """Dropout's rates must be 0 or 1. Unless it `packs`, `skip_padding` zeroes the padding."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(Layers, "results", _results))
-        stack.enter_context(mock.patch.multiple(cached, project=_project, finish=_finish))
+        stack.enter_context(
+            mock.patch.multiple(cached, project=_project, finish=_finish, step=_step)
+        )
+        stack.enter_context(mock.patch.object(_C, "CacheLayer", kv_format.Stored))
         if packs:
             stack.enter_context(mock.patch.multiple(_C, **_PACKING, create=True))
         for name in _CHOOSERS:

@@ -164,13 +164,21 @@ def _run_backward(
     return [g.contiguous() for g, is_wanted in zip(gradients, wanted, strict=True) if is_wanted]
 
 
-def _fake_inference(input: Tensor, *arguments: Any) -> list[Tensor]:
-    tensors, extras, _, settings = Arguments.of(arguments)
-    description, autocast = from_text(settings.text), settings.autocast
+def output_dtype(
+    input: Tensor, text: str, tensors: Sequence[Tensor], autocast: torch.dtype | None
+) -> torch.dtype:
+    description = from_text(text)
     named = dict(zip(tensor_names(description), tensors, strict=True))
     terms = {input.dtype, *(named[b.scale].dtype for b in description.blocks if b.scale)}
     stays = autocast is None or (description.norm_first and terms == {autocast})
-    results = [input.new_empty(input.shape, dtype=input.dtype if stays else torch.float32)]
+    return input.dtype if stays else torch.float32
+
+
+def _fake_inference(input: Tensor, *arguments: Any) -> list[Tensor]:
+    tensors, extras, _, settings = Arguments.of(arguments)
+    description, autocast = from_text(settings.text), settings.autocast
+    dtype = output_dtype(input, settings.text, tensors, autocast)
+    results = [input.new_empty(input.shape, dtype=dtype)]
     for attention in attentions(description) if settings.returns_keys else ():
         source = extras[-1] if attention.cross else input
         sizes = *source.shape[:2], sum(attention.widths(input.size(2))[attention.cross :])

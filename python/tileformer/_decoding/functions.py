@@ -13,6 +13,7 @@ from .._runtime.tracing import through_operators
 from . import kv_format
 from . import operators as operators
 from .kv_format import FORMATS, HALF_DTYPES, HEAD_SIZES, RowFormat, format_of
+from .scoring import Scoring
 
 _MOST_NEW_TOKENS = 8
 
@@ -75,7 +76,7 @@ def decode_attention(
         raise RuntimeError("decode_attention has no gradient; call it under torch.no_grad()")
     scale = softmax_scale(scale, q.size(3))
     if choose(q, (k_cache, v_cache, lengths)).path == "stock":
-        return kv_format.attend(q, k_cache, v_cache, lengths, scale)
+        return kv_format.attend(q, k_cache, v_cache, lengths, Scoring(scale))
     return decoding_kernels().decode_attention(q, k_cache, v_cache, lengths, groups, scale)
 
 

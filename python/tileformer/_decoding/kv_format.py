@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .scoring import Scoring
+
 HEAD_SIZES = (64, 128, 256)
 GROUP_COUNTS = (1, 2, 4)
 HALF_DTYPES = (torch.bfloat16, torch.float16)
@@ -25,6 +27,19 @@ class RowFormat(NamedTuple):
     @property
     def bytes(self) -> int:
         return self.head_size // 2 + _HEADER_BYTES * self.groups
+
+
+class Stored(NamedTuple):
+    """One layer's cache, as `_C.CacheLayer` takes it."""
+
+    keys: Tensor
+    values: Tensor
+    lengths: Tensor
+    arrivals: Tensor
+    centres: Tensor | None
+    groups: int
+    rotate: bool
+    wraps: bool  # position p lies in row p % rows
 
 
 # No two formats have rows of the same length.
@@ -93,24 +108,76 @@ def rotate(x: Tensor) -> Tensor:
     return x * size**-0.5
 
 
-def attend(q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, scale: float) -> Tensor:
-    """`decode_attention`, in float32."""
+def append(
+    cache: Stored, q: Tensor | None, k: Tensor, v: Tensor, counts: Tensor | None, to: torch.dtype
+) -> Tensor | None:
+    """`append_kv`."""
+    tokens, rows, lengths = k.size(1), cache.keys.size(1), cache.lengths
+
+    def rotated(x: Tensor) -> Tensor:
+        return rotate(x.float()) if cache.rotate else x
+
+    counts = torch.full_like(lengths, tokens) if counts is None else counts
+    later = torch.arange(tokens - 1, -1, -1, device=k.device)  # tokens, after each
+    sequence, token = (later < counts.clamp(max=rows)[:, None]).nonzero(as_tuple=True)
+    place = ((lengths + counts)[sequence] - 1 - later[token]) % rows
+    k = rotated(k if cache.centres is None else k.float() - cache.centres[:, None])
+    for target, x in ((cache.keys, k), (cache.values, v)):
+        stored = quantize(x, cache.groups) if cache.groups else x.to(to)
+        target[sequence, place] = stored[sequence, token]
+    lengths += counts
+    return None if q is None else rotated(q).to(to)
+
+
+def positions_in_ring(lengths: Tensor, rows: int) -> Tensor:
+    """[batch, rows]: each row's position, which is negative if no token has reached it."""
+    last = lengths[:, None] - 1
+    return last - (last - torch.arange(rows, device=lengths.device)) % rows
+
+
+def attend(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    lengths: Tensor,
+    scoring: Scoring,
+    window: int = 0,
+    wraps: bool = False,
+) -> Tensor:
+    """`attend_cache`, in float32."""
     new_tokens, heads = q.shape[1:3]
-    capacity, kv_heads = k_cache.shape[1:3]
-    places = torch.arange(capacity, device=q.device)
-    later_tokens = torch.arange(new_tokens - 1, -1, -1, device=q.device)
-    horizons = lengths.clamp(0, capacity)[:, None] - later_tokens
-    hidden = places >= horizons[:, :, None]  # [batch, new token, key]
+    rows, kv_heads = k_cache.shape[1:3]
+    if wraps:
+        positions = positions_in_ring(lengths, rows)
+    else:
+        positions, lengths = torch.arange(rows, device=q.device)[None], lengths.clamp(0, rows)
+    own = lengths[:, None] - torch.arange(new_tokens, 0, -1, device=q.device)
+    distances = own[:, :, None] - positions[:, None]  # [batch, new token, key]
+    hidden = distances < 0
+    if window:
+        hidden = hidden | (distances >= window) | (positions < 0)[:, None]
 
     def elements(cache: Tensor) -> Tensor:
         x = dequantize(cache, torch.float32) if cache.dtype is torch.uint8 else cache.float()
-        return x.masked_fill((places >= lengths[:, None])[:, :, None, None], 0.0)
+        return x.masked_fill(hidden.all(1)[:, :, None, None], 0.0)
 
-    queries = q.float().unflatten(2, (kv_heads, heads // kv_heads))
+    scale, softcap, sinks, bias = scoring.for_keys(positions.expand(len(q), -1))
+    groups = kv_heads, heads // kv_heads
     with torch.autocast("cpu" if q.is_meta else q.device.type, enabled=False):
-        scores = torch.einsum("bqhrd,bkhd->bhrqk", queries, elements(k_cache)) * scale
-        hidden_scores = hidden[:, None, None]
-        weights = scores.masked_fill(hidden_scores, -math.inf).softmax(-1)
-        weights = weights.masked_fill(hidden_scores, 0.0)  # a row that sees no key was NaN
-        output = torch.einsum("bhrqk,bkhd->bqhrd", weights, elements(v_cache))
+        scores = torch.einsum(
+            "bqhrd,bkhd->bhrqk", q.float().unflatten(2, groups), elements(k_cache)
+        )
+        scores = scores.flatten(1, 2) * scale
+        if softcap:
+            scores = (scores / softcap).tanh() * softcap
+        if bias is not None:
+            scores = scores + bias.float()
+        scores = scores.masked_fill(hidden[:, None], -math.inf)
+        if sinks is not None:
+            scores = torch.cat(
+                [scores, sinks.float()[:, None, None].expand(*scores.shape[:3], 1)], 3
+            )
+        # A row that sees no key is NaN.
+        weights = scores.softmax(-1).masked_fill(scores.isneginf(), 0.0)[..., :rows]
+        output = torch.einsum("bhrqk,bkhd->bqhrd", weights.unflatten(1, groups), elements(v_cache))
     return output.flatten(2, 3).to(q.dtype).contiguous()

@@ -1,6 +1,6 @@
-"""One layer's share of a `KVCache`. Its callers have checked the arguments."""
+"""One layer's share of a `KVCache`: appending and attending. Its callers check the arguments."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -9,238 +9,196 @@ from torch import Tensor
 from .. import _C
 from .._dispatch.controls import settings
 from .._dispatch.paths import choose
-from .._dispatch.sdpa import scaled_dot_product_attention
 from .._runtime.tracing import through_operators
 from . import kv_format
 from .centring import centre_of
-from .emptiness import Emptiness, is_capturing
+from .emptiness import is_capturing
 from .functions import decoding_kernels
-from .kv_format import HALF_DTYPES, HEAD_SIZES, RowFormat
+from .kv_format import HALF_DTYPES
+from .layer_store import CacheFormat as CacheFormat  # pickles name it here
+from .layer_store import LayerStore
 from .long_chunks import attend_to_rows, is_long_chunk
-
-_SPARE_ROWS = 56  # heads that lie a round number of rows apart are read more slowly
-
-
-class CacheFormat(NamedTuple):
-    """What gives the stored bytes their meaning."""
-
-    head_size: int
-    dtype: torch.dtype  # uint8 for INT4 rows
-    groups: int  # 0 for 16-bit rows
-    rotate: bool
-    centre: bool
-
-    @property
-    def stored_size(self) -> int:
-        """A head is padded with zeros to a size that the kernels have."""
-        return next(size for size in HEAD_SIZES if size >= self.head_size)
+from .prompts import attend_among
+from .scoring import Scoring
 
 
-class LayerCache:
-    def __init__(
-        self, format: CacheFormat, batch: int, capacity: int, heads: int, device: torch.device
-    ) -> None:
-        size = format.stored_size
-        row = RowFormat(size, format.groups).bytes if format.groups else size
-        self.format = format
-        # A head's rows touch, which is how they are read fastest.
-        spare = _SPARE_ROWS if capacity % 256 == 0 else 0
-        shape = 2, batch, heads, capacity + spare, row
-        by_head = torch.zeros(shape, dtype=format.dtype, device=device)[:, :, :, :capacity]
-        self.keys, self.values = by_head[0].transpose(1, 2), by_head[1].transpose(1, 2)
-        self.lengths = torch.zeros(batch, dtype=torch.int32, device=device)
-        self.arrivals = torch.zeros_like(self.lengths)  # the append kernel's
-        self.centres = None
-        if format.centre:
-            self.centres = torch.zeros(batch, heads, size, dtype=torch.float32, device=device)
-        self.longest = 0  # no length is over this, unless a graph has been replayed
-        self.graphed = False
-        self.emptiness = Emptiness()  # kept up only where there are centres to set
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update({"emptiness": Emptiness(), **state})  # 0.1.0's pickles have none
-
+class LayerCache(LayerStore):
     def attend(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
         padding: Tensor | None,
-        scale: float,
+        scoring: Scoring,
         padding_attends: bool,
     ) -> Tensor:
-        """Padding gives zeros. With `padding_attends` it sees the tokens before it instead, if it
-        is in the first call or ends a later one: transformers predicts from the last position.
+        """Padding gives zeros. With `padding_attends`, a call's last token sees those before it
+        even if it is padding: transformers predicts from the last position.
         """
+        tokens, has_bias = q.size(1), scoring.bias is not None
+        is_prompt = self.make_room(tokens, padding, scoring.bias)
+        if has_bias and scoring.softcap:  # the tiled kernels take one or the other
+            is_prompt = False
         zeroed = padding
-        if self._make_room(k, padding):
-            output = _attend_among(q, k, v, padding, scale)
-            self._append(None, k, v, padding)
+        if is_prompt and (padding is None or not (has_bias or 0 < self.reach < tokens)):
+            output = attend_among(q, k, v, padding, scoring, self.reach)
+            self._append_tokens(k, v, padding)
             if padding_attends and padding is not None:
                 zeroed = (~padding).cumsum(1) == 0  # it has nothing to see
+        elif padding is None:
+            source, queries, scoring = self._append_queries(q, k, v, None, scoring)
+            output = source._decode(queries, scoring)
         else:
-            queries, order = self._append(q, k, v, padding)
-            assert queries is not None
-            output = self._decode(queries, scale)
-            if order is not None:
-                output = torch.empty_like(output).scatter_(1, order.expand_as(output), output)
-            if padding_attends and padding is not None and order is not None:
+            output = self._attend_in_order(q, k, v, padding, scoring, is_prompt, padding_attends)
+            if padding_attends:
                 zeroed = F.pad(padding[:, :-1], (0, 1))
-                if q.size(1) > 1:  # a lone query has seen the whole sequence already
-                    last = queries.take_along_dim(order.argmax(1, keepdim=True), 1)
-                    output[:, -1:] = self._decode(last, scale)
-            if output.size(3) != q.size(3):
-                output = output[..., : q.size(3)].contiguous()
+        if output.size(3) != q.size(3):
+            output = output[..., : q.size(3)].contiguous()
         if zeroed is not None:
-            output = output.masked_fill(zeroed[:, :, None, None], 0.0)
+            output.masked_fill_(zeroed[:, :, None, None], 0.0)
         return output.to(q.dtype)
 
     def append(self, k: Tensor, v: Tensor, padding: Tensor | None) -> None:
-        self._make_room(k, padding)
-        self._append(None, k, v, padding)
+        self.make_room(k.size(1), padding)
+        self._append_tokens(k, v, padding)
 
-    def reorder(self, sources: Tensor) -> None:
-        for tensor in self._contents(None if self._may_be_replayed() else self.longest):
-            tensor.copy_(tensor[sources])
-
-    def selected(self, sources: Tensor) -> "LayerCache":
-        _, capacity, heads, _ = self.keys.shape
-        with torch.inference_mode(False):  # or it could not be changed outside that mode
-            new = LayerCache(self.format, len(sources), capacity, heads, self.keys.device)
-        new.longest = capacity if self._may_be_replayed() else self.longest
-        sources = sources.to(self.keys.device)
-        pairs = zip(new._contents(new.longest), self._contents(new.longest), strict=True)
-        for target, source in pairs:
-            target.copy_(source[sources])
-        return new
-
-    def truncate(self, lengths: Tensor | int) -> None:
-        self._may_be_replayed()
-        self.lengths.clamp_(max=lengths)
-        if self.centres is not None:
-            self.centres.masked_fill_((self.lengths == 0)[:, None, None], 0.0)
-            if not isinstance(lengths, int):
-                self.emptiness.after_shrinking(self.lengths)
-            elif lengths == 0:
-                self.emptiness.settle(True)
-        if isinstance(lengths, int):
-            self.longest = min(self.longest, lengths)
-
-    def _contents(self, tokens: int | None) -> list[Tensor]:
-        """Views with the batch first, and with so many tokens' rows."""
-        rows = (cache[:, :tokens].view(torch.int32) for cache in (self.keys, self.values))
-        return [t for t in (*rows, self.lengths, self.centres) if t is not None]
-
-    def _may_be_replayed(self) -> bool:
-        self.graphed = self.graphed or is_capturing(self.lengths)
-        return self.graphed
-
-    def _make_room(self, k: Tensor, padding: Tensor | None) -> bool:
-        """Raises unless the tokens fit. Returns whether the cache is known to be empty.
-
-        The lengths are read back only near the capacity, or once a graph can change them.
-        """
-        tokens, capacity = k.size(1), self.keys.size(1)
-        if self._may_be_replayed() and is_capturing(self.lengths):
+    def takes_step(self, tokens: int, heads: int, bias: Tensor | None) -> bool:
+        """Makes room, and tells whether the decode kernels alone serve so many unpadded tokens."""
+        if self.make_room(tokens, None, bias):
             return False
-        if self.graphed or self.longest + tokens > capacity:
-            grown = self.lengths + (tokens if padding is None else (~padding).sum(1))
-            extremes = torch.stack([*self.lengths.aminmax(), grown.max()])
-            shortest, self.longest, needed = extremes.tolist()
-            self.emptiness.settle(shortest == 0)
-            if needed > capacity:
-                raise RuntimeError(
-                    f"the KVCache has a capacity of {capacity} tokens, but sequence "
-                    f"{int(grown.argmax())} would grow to {needed}; nothing was added"
-                )
-        return self.longest == 0
+        if self.centres is not None and self.emptiness.is_possible():
+            return False
+        if tokens == 1:
+            return True
+        shape = self.sizes[0], tokens, heads, self.sizes[2]
+        return tokens > 0 and self._ring_takes(tokens) and not self._prefers_tiles(shape, bias)
 
-    def _append(
-        self, q: Tensor | None, k: Tensor, v: Tensor, padding: Tensor | None
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """Returns the queries as `_decode` takes them, and the order that they are now in."""
+    def _attend_in_order(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        padding: Tensor,
+        scoring: Scoring,
+        is_prompt: bool,
+        last_attends: bool,
+    ) -> Tensor:
+        """With the padding on the left, so that the tokens are as far apart as in the cache."""
+        tokens = q.size(1)
+        order, counts, (queries, k, v) = _padding_first(padding, q, k, v)
+        scoring = scoring.for_queries(order)
+        if is_prompt:
+            positions = torch.arange(tokens, device=q.device) - (tokens - counts)[:, None]
+            scoring = scoring.for_keys(positions)
+            self._append(None, k, v, counts)
+        else:
+            source, queries, scoring = self._append_queries(queries, k, v, counts, scoring)
+
+        def attend(queries: Tensor, scoring: Scoring) -> Tensor:
+            if is_prompt:
+                return attend_among(queries, k, v, positions < 0, scoring, self.reach)
+            return source._decode(queries, scoring)
+
+        output = _in_order(attend(queries, scoring), order.argsort(1))
+        if last_attends and tokens > 1:  # a lone query has seen the whole sequence already
+            last = order.argmax(1, keepdim=True)
+            output[:, -1:] = attend(_in_order(queries, last), scoring.for_queries(last))
+        return output
+
+    def _append_tokens(self, k: Tensor, v: Tensor, padding: Tensor | None) -> None:
+        counts = None
+        if padding is not None:
+            _, counts, (k, v) = _padding_first(padding, k, v)
+        self._append(None, k, v, counts)
+
+    def _append_queries(
+        self, q: Tensor, k: Tensor, v: Tensor, counts: Tensor | None, scoring: Scoring
+    ) -> tuple["LayerCache", Tensor, Scoring]:
+        """Returns a cache that has all that the queries see, and the arguments of its `_decode`."""
+        tokens = q.size(1)
+        if self._ring_takes(tokens):
+            return self, self._append(q, k, v, counts), scoring
+        # The last tokens take rows that the first ones read, so those read a straight copy.
+        batch, heads, _ = self.sizes
+        rows = self.reach + tokens
+        straight = LayerCache(self.format, batch, rows, heads, self.device)
+        starts = (self.lengths - self.reach).clamp_(min=0)
+        held = self.rows_from(starts, self.reach)
+        straight.keys[:, : self.reach], straight.values[:, : self.reach] = held
+        straight.lengths.copy_(self.lengths - starts)
+        straight.longest, straight.reach = min(self.longest, self.reach), self.reach
+        straight.centres = self.centres
+        straight.emptiness.settle(False)
+        self._append(None, k, v, counts)  # which sets any centres
+        if scoring.bias is not None:
+            scoring = scoring.for_keys(starts[:, None] + torch.arange(rows, device=self.device))
+        return straight, straight._append(q, k, v, counts), scoring
+
+    def _append(self, q: Tensor | None, k: Tensor, v: Tensor, counts: Tensor | None) -> Tensor:
+        """Each sequence's last `counts` tokens. Returns `q` as `_decode` takes it, or `k`."""
         format, tokens = self.format, k.size(1)
-        order = counts = None
-        if padding is not None:  # the kernels take padding on the left
-            counts = tokens - padding.sum(1, dtype=torch.int32)
-            order = padding.byte().argsort(dim=1, descending=True, stable=True)[:, :, None, None]
-
-        def prepare(x: Tensor) -> Tensor:
-            x = x if order is None else x.take_along_dim(order, 1)
-            missing = format.stored_size - format.head_size
-            return F.pad(x, (0, missing)) if missing else x
-
-        q, k, v = None if q is None else prepare(q), prepare(k), prepare(v)
+        if missing := format.stored_size - format.head_size:
+            q = None if q is None else F.pad(q, (0, missing))
+            k, v = F.pad(k, (0, missing)), F.pad(v, (0, missing))
         may_be_first = self.centres is not None and tokens > 0 and self.emptiness.is_possible()
         if may_be_first:
             self._centre_empty_sequences(k, counts)
         dtype = next(d for d in (format.dtype, k.dtype, torch.bfloat16) if d in HALF_DTYPES)
         if choose(k, (q, v)).path == "stock":
-            q = self._append_on_stock(q, k, v, counts, dtype)
+            q = kv_format.append(self.stored(), q, k, v, counts, dtype)
         else:
-            state = self.keys, self.values, self.lengths, self.arrivals, self.centres
-            cache = _C.CacheLayer(*state, format.groups, format.rotate, False)
-            q = _C.append_kv(cache, q, k, v, counts, dtype)
-        self.longest = min(self.longest + tokens, self.keys.size(1))
+            q = _C.append_kv(self.for_kernels(), q, k, v, counts, dtype)
+        self.count(tokens)
         if may_be_first and not is_capturing(self.lengths):  # a capture appends nothing yet
-            if padding is None:
+            if counts is None:
                 self.emptiness.settle(False)
             else:
                 self.emptiness.after_growing(self.lengths)
-        return q, order
+        return k if q is None else q
 
     def _centre_empty_sequences(self, k: Tensor, counts: Tensor | None) -> None:
         assert self.centres is not None
         centres = centre_of(k, counts, self.format.head_size)
-        self.centres.copy_(centres.where((self.lengths == 0)[:, None, None], self.centres))
+        if self.longest or self.graphed:
+            centres = centres.where((self.lengths == 0)[:, None, None], self.centres)
+        self.centres.copy_(centres)
 
-    def _append_on_stock(
-        self, q: Tensor | None, k: Tensor, v: Tensor, counts: Tensor | None, dtype: torch.dtype
-    ) -> Tensor | None:
-        format, tokens = self.format, k.size(1)
-
-        def rotated(x: Tensor) -> Tensor:
-            return kv_format.rotate(x.float()) if format.rotate else x
-
-        counts = torch.full_like(self.lengths, tokens) if counts is None else counts
-        ranks = torch.arange(tokens, device=k.device) - (tokens - counts)[:, None]
-        sequence, token = (ranks >= 0).nonzero(as_tuple=True)
-        place = self.lengths[sequence] + ranks[sequence, token]
-        k = rotated(k if self.centres is None else k.float() - self.centres[:, None])
-        for cache, x in ((self.keys, k), (self.values, v)):
-            rows = kv_format.quantize(x, format.groups) if format.groups else x.to(dtype)
-            cache[sequence, place] = rows[sequence, token]
-        self.lengths += counts
-        return None if q is None else rotated(q).to(dtype)
-
-    def _decode(self, q: Tensor, scale: float) -> Tensor:
-        keys, values, groups = self.keys, self.values, self.format.groups
-        if choose(q).path == "stock":
-            return kv_format.attend(q, *self._used_rows(), self.lengths, scale)
-        if self._prefers_tiles(q):
-            return attend_to_rows(q, *self._used_rows(), self.lengths, groups, scale)
-        return decoding_kernels().decode_attention(q, keys, values, self.lengths, groups, scale)
+    def _decode(self, q: Tensor, scoring: Scoring) -> Tensor:
+        scale, softcap, sinks, bias = scoring
+        groups, window = self.format.groups, self.reach
+        if choose(q, (sinks, bias)).path == "stock":
+            wraps = self.longest > self.rows
+            return kv_format.attend(q, *self._used_rows(), self.lengths, scoring, window, wraps)
+        if self._prefers_tiles(q.shape, bias):
+            return attend_to_rows(q, *self._used_rows(), self.lengths, groups, scoring, window)
+        if window or softcap or sinks is not None or bias is not None:
+            return _C.attend_cache(self.for_kernels(), q, scale, window, softcap, sinks, bias)
+        rows = self.keys, self.values
+        return decoding_kernels().decode_attention(q, *rows, self.lengths, groups, scale)
 
     def _used_rows(self) -> tuple[Tensor, Tensor]:
         return self.keys[:, : self.longest], self.values[:, : self.longest]
 
-    def _prefers_tiles(self, q: Tensor) -> bool:
-        """Not in a graph, whose sizes would have to follow the cache's."""
+    def _ring_takes(self, tokens: int) -> bool:
+        return not self.wraps or self.reach + tokens <= self.rows
+
+    def _prefers_tiles(self, shape: Sequence[int], bias: Tensor | None) -> bool:
+        """For queries of that shape. Not in a graph, whose sizes could not follow the cache's."""
         return (
-            is_long_chunk(q, self.keys.size(2), self.longest)
+            is_long_chunk(shape, self.sizes[1], self.longest)
+            and bias is None
+            and not self.wraps
             and settings.attention != "materialised"
             and not (through_operators() or is_capturing(self.lengths))
         )
 
 
-def _attend_among(q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None, scale: float) -> Tensor:
-    """A prompt needs nothing from the cache, so it takes the tiled kernels, and loses no bits."""
-    kept = None
-    if padding is not None:  # a weight of zero would not stop NaN there
-        kept = ~padding[:, None, None]
-        k, v = (t.masked_fill(padding[:, :, None, None], 0.0) for t in (k, v))
-    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-    output = scaled_dot_product_attention(
-        q, k, v, kept, is_causal=True, scale=scale, enable_gqa=True
-    )
-    return output.transpose(1, 2).contiguous()
+def _padding_first(padding: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """As the kernels take it. Returns the order, the counts of real tokens, and the tensors."""
+    counts = padding.size(1) - padding.sum(1, dtype=torch.int32)
+    order = padding.byte().argsort(dim=1, descending=True, stable=True)
+    return order, counts, [_in_order(tensor, order) for tensor in tensors]
+
+
+def _in_order(x: Tensor, order: Tensor) -> Tensor:
+    return x.gather(1, order[:, :, None, None].expand(-1, -1, *x.shape[2:]))

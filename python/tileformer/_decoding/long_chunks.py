@@ -1,27 +1,37 @@
 """Many new tokens over a cache that has some. The decode kernels are built for a few."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from .. import _C
 from .._dispatch.attention import attend
 from .._ops.masks import Masks, Sequences
-from .._ops.variant import Variant
+from .scoring import Scoring
 
 # From these on, tiled attention makes up for gathering the rows. Measured on an H100.
 _FEWEST_QUERIES = 128  # of a key head
 _LEAST_WORK = 2**32  # in multiply-adds of the scores
 
 
-def is_long_chunk(q: Tensor, key_heads: int, longest: int) -> bool:
-    queries = q.size(1) * q.size(2) // key_heads
-    return queries >= _FEWEST_QUERIES and q.numel() * longest >= _LEAST_WORK
+def is_long_chunk(shape: Sequence[int], key_heads: int, longest: int) -> bool:
+    """For queries of [batch, tokens, heads, size]."""
+    queries = shape[1] * shape[2] // key_heads
+    return queries >= _FEWEST_QUERIES and math.prod(shape) * longest >= _LEAST_WORK
 
 
 def attend_to_rows(
-    q: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, groups: int, scale: float
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    lengths: Tensor,
+    groups: int,
+    scoring: Scoring,
+    window: int,
 ) -> Tensor:
-    """As `decode_attention`, on a packed 16-bit copy of the rows, whose end may be unused."""
+    """As `attend_cache` with no bias, on a packed 16-bit copy of the rows, with a spare end."""
     (batch, tokens, _, size), longest = q.shape, keys.size(1)
     counting = torch.arange(batch * longest + 1, dtype=torch.int32, device=q.device)
     starts = torch.cat([counting[:1], lengths.cumsum(0, dtype=torch.int32)])
@@ -33,8 +43,10 @@ def attend_to_rows(
         return (_C.dequantize_kv(rows, size, groups, q.dtype) if groups else rows).transpose(1, 2)
 
     queries = Sequences(counting[: batch + 1] * tokens, tokens)
-    variant = Variant(aligns_last=True, queries=queries, keys=Sequences(starts, longest))
+    variant = scoring.variant(window, True)._replace(
+        queries=queries, keys=Sequences(starts, longest)
+    )
     heads = q.flatten(0, 1)[None].transpose(1, 2), packed(keys), packed(values)
     with torch.autocast("cuda", enabled=False):
-        context, _ = attend(*heads, Masks(causal=True), variant, 0.0, scale)
+        context, _ = attend(*heads, Masks(causal=True), variant, 0.0, scoring.scale)
     return context.transpose(1, 2).reshape(q.shape)
