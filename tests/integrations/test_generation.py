@@ -66,8 +66,8 @@ def test_the_int4_default_stays_close(device, dtype):
     ("family", "changes", "capacity", "cause"),
     [
         ("Llama", {}, 26, "capacity of 26"),
-        ("Mistral", {"sliding_window": 26}, 40, "sliding window of 26"),
-        ("Gemma2", {}, 40, "softcap"),
+        ("Mistral", {"sliding_window": 8}, 26, "capacity of 26"),
+        ("Llama", {"sliding_window": 26}, 40, "sliding window of 26"),  # which its mask ignores
         ("DiffLlama", {}, 40, "unchanged and once"),
     ],
 )

@@ -152,7 +152,10 @@ def test_generate(device, family, options):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "tileformer")
         logits, choices = choices_of(ours, lambda: generate(ours))
-    assert choices[-1].reason in ("its cache holds tokens", "its cache is a StaticCache")
+    if "cache_implementation" in options:
+        assert choices[-1].reason == "its cache is a StaticCache"
+    else:
+        assert choices[-1].path == "fused"
     assert_close(logits, generate(stock))
 
 

@@ -242,7 +242,10 @@ def test_generate(device, family, options):
     options = options | {"min_new_tokens": 3, "max_new_tokens": 3, "disable_compile": True}
     options |= {"output_logits": True, "return_dict_in_generate": True, **padded(device, "left")}
     logits, choices = choices_of(ours, lambda: ours.generate(**options).logits)
-    assert choices[-1].reason in ("its cache holds tokens", "its cache is a StaticCache")
+    if "cache_implementation" in options:
+        assert choices[-1].reason == "its cache is a StaticCache"
+    else:
+        assert choices[-1].path == "fused"
     assert_close(logits, stock.generate(**options).logits)
 
 

@@ -157,7 +157,10 @@ def test_generate(device, options):
     options |= {"output_logits": True, "return_dict_in_generate": True, **source_of(padded(device))}
     logits, choices = choices_of(ours, lambda: ours.generate(**options).logits)
     assert choices[0].path == "fused"
-    assert choices[-1].reason in ("its cache holds tokens", "its cache is a StaticCache")
+    if "cache_implementation" in options:
+        assert choices[-1].reason == "its cache is a StaticCache"
+    else:
+        assert choices[-1].path == "fused"
     assert_close(logits, stock.generate(**options).logits)
 
 

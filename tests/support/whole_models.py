@@ -127,7 +127,7 @@ def widely(model, call):
 
 
 @torch.no_grad()
-def _redrawn(model):
+def redrawn(model):
     """T5's scores have no scale but its queries'."""
     for module in with_unlike_tokens(model).modules():
         if type(module).__name__ == "T5Attention":
@@ -144,7 +144,7 @@ def check(stock, ours, inputs, *, keeps_weights=False):
 
     def draw(autocast):
         if not keeps_weights:
-            ours.load_state_dict(_redrawn(stock).state_dict())
+            ours.load_state_dict(redrawn(stock).state_dict())
         results = fused(ours, lambda: run(ours, inputs, autocast))
         with stock_training_path():
             peer, exact = run(stock, inputs, autocast), widely(stock, lambda m: run(m, inputs))

@@ -84,6 +84,20 @@ def attend(
     call = AttentionCall(head_size, need_weights, dropout > 0, variant.only_for_tiles())
     others = key, value, masks.padding, masks.general, variant.sinks
     kind = choose(query, others, module=module, attention=call, stock_because=intercepted).attention
+    return attend_by(kind, query, key, value, masks, variant, dropout, scale, need_weights)
+
+
+def attend_by(
+    kind: str,  # as chosen for the call: none is PyTorch's operators
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: Masks,
+    variant: Variant,
+    dropout: float,
+    scale: float | None,
+    need_weights: bool = False,
+) -> tuple[Tensor, Tensor | None]:
     if not kind:
         return stock_attention.attend(
             query, key, value, masks, dropout, need_weights, scale, variant

@@ -23,12 +23,14 @@ def fuse(
     owner: nn.Module | None = None,
     arrange_memory: Callable[[Reading], Memory] | None = None,
     rotation: Rotation | None = None,
+    *,
+    on_cache: bool = False,
 ) -> Layers | None:
     """Chooses each one's path. None unless all are fused, with the same heads and layout.
 
     `why_called` has the reasons that lie outside a layer, such as the call's arguments. The choice
     for a part of a layer is made in the name of its `owner`. `arrange_memory` is for layers with
-    cross-attention.
+    cross-attention. `on_cache` is for the calls of `_blocks/cached.py`.
     """
     watcher = watched_everywhere()
     descriptions: list[str] = []
@@ -43,6 +45,8 @@ def fuse(
             reading = why_called(layer) or reading
         if is_new and not isinstance(reading, str):
             reading = _why_heads_are_too_wide(reading, x) or reading
+        if on_cache and not isinstance(reading, str) and reading.drops:
+            reading = "it goes on from its cache, with dropout"
         if isinstance(reading, str):
             choose(x, module=chooser, unfused_because=reading)
             return None
@@ -57,7 +61,8 @@ def fuse(
             return None
         if is_new or settings.observer is not None:
             head_size = (reading.head_size or x.size(-1) // heads) if heads else None
-            call = AttentionCall(head_size, False, reading.drops, reading.only_for_tiles)
+            feature = "a cache's cross-attention" if on_cache and memory else reading.only_for_tiles
+            call = AttentionCall(head_size, False, reading.drops, feature)
             path, _, kind = choose(x, others, module=chooser, attention=call, path="fused")
         elif reading.drops:  # the choice is the last one's, unless this one has a past of its own
             path = settle_path(layer, x.get_device(), path, True)

@@ -96,7 +96,7 @@ def attend(
         if keeps is not None and _differs_by_query(keeps):
             sees = keeps.any(3, keepdim=True)
         if sees is not None:
-            context, weights = _spread_empty_rows(context, weights, value, sees)
+            context, weights = spread_empty_rows(context, weights, value, sees)
     return context.contiguous(), weights
 
 
@@ -164,7 +164,7 @@ def _differs_by_query(mask: Tensor) -> bool:
     return mask.dtype is torch.bool and mask.dim() == 4 and mask.size(2) > 1 and mask.stride(2) != 0
 
 
-def _spread_empty_rows(
+def spread_empty_rows(
     context: Tensor, weights: Tensor | None, value: Tensor, sees: Tensor
 ) -> tuple[Tensor, Tensor | None]:
     """A query that may see no key, as left padding is, gets equal weights, as under "eager".

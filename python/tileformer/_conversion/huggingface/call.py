@@ -14,7 +14,7 @@ from ..._ops.variant import UNBOUNDED
 from ..._runtime.tensors import KERNEL_DTYPES, can_read_back
 from ..._runtime.tracing import as_constant, through_operators
 from .attention import NAME, as_added, read_mask
-from .empty_cache import why_not_empty
+from .caches import Past, read_past
 from .family import Attends
 from .former import former_name
 from .lazy_mask import LazyMask
@@ -30,11 +30,14 @@ _CAUSAL = Masks(causal=True, true_keeps=True)
 class Call(NamedTuple):
     masks: Masks
     memory: Memory | None = None
-    cache: Any = None  # an empty one
+    cache: Any = None
     attentions: Sequence[Any] = ()  # the modules that would have filled it
     rotation: Rotation | None = None
     window: tuple[int, int] | None = None
     documents: Sequences | None = None  # over the batch's tokens in a row
+    past: Past | None = None  # None unless the call goes on from its cache, and so for the rest
+    sees_any: Tensor | None = None  # [batch, 1, queries, 1], if the others get the values' mean
+    unread_mask: Any = None  # for a HuggingFaceCache to read
 
 
 def read_call(layer: Any, x: Tensor, arguments: dict[str, Any]) -> Call | str:
@@ -42,39 +45,48 @@ def read_call(layer: Any, x: Tensor, arguments: dict[str, Any]) -> Call | str:
     family = layer.family
     source = arguments.get("encoder_hidden_states") if family.has_memory else None
     attention, cache = at_path(layer, family.attentions[0]), arguments.get(family.cache)
-    attentions = [attention]
+    if x.dim() != 3:
+        return UNUSUAL
+    attentions, past = [attention], None
     if cache is not None:
         if source is not None:
             attentions.append(at_path(layer, family.attentions[1]))
-        reason = why_not_empty(cache, attentions)
-        if reason is not None:
-            return reason
-    if x.dim() != 3:
-        return UNUSUAL
+        past = read_past(cache, attentions, x.size(1))
+    if isinstance(past, str):
+        return past
     row, tables = family.attends, arguments.get("position_embeddings")
     rotation = _rotation(tables, x, row, attention) if row.rotates else None
     if isinstance(rotation, str):
         return rotation
     mask: Any = arguments.get("attention_mask")
     is_causal = arguments.get("is_causal")
+    memory_mask = arguments.get("encoder_attention_mask")
+    memory = None if source is None else _memory(source, memory_mask, x, is_causal)
+    if isinstance(memory, str):
+        return memory
+    if past is not None and past.is_packed:
+        if False in (is_causal, getattr(attention, "is_causal", True)):
+            return "its attention is not causal"
+        return Call(_NO_MASKS, memory, cache, attentions, rotation, None, None, past, None, mask)
+    keys = x.size(1) if past is None else past.keys
     takes_documents = source is None and not family.hands_on_bias
-    own = _own_masks(attention, mask, x, is_causal, takes_documents=takes_documents)
+    own = _own_masks(attention, mask, x, keys, is_causal, takes_documents, past is None)
     if isinstance(own, str):
         return own
     masks, structure, may_see_none = own
-    is_capped = row.softcap is not None and getattr(attention, row.softcap, None) is not None
+    is_capped, sees_any = bool(row.softcap and getattr(attention, row.softcap, None)), None
     if may_see_none and _takes_means(layer, attention, structure):
-        if is_capped and rotation and row.rotates == "whole" and mask.size(1) == 1:
+        if past is not None and not family.hands_on_bias:
+            sees_any = mask.any(3, keepdim=True)
+        elif is_capped and rotation and row.rotates == "whole" and mask.size(1) == 1:
             masks, rotation = _means_by_rotation(mask, rotation)
         else:
             masks = Masks(None, as_added(mask, x.dtype), False, True)
         structure = EVERYTHING
     if is_capped and any(m is not None and m.is_floating_point() for m in masks[:2]):
         return "the kernels take soft-capped scores with bool masks only"
-    memory_mask = arguments.get("encoder_attention_mask")
-    memory = None if source is None else _memory(source, memory_mask, x, is_causal)
-    if isinstance(memory, str):
-        return memory
+    if past is not None:
+        return Call(masks, memory, cache, attentions, rotation, None, None, past, sees_any)
     return Call(masks, memory, cache, attentions, rotation, _window(structure), structure.documents)
 
 
@@ -153,12 +165,18 @@ def _arrange(
 
 
 def _own_masks(
-    attention: Any, mask: Any, x: Tensor, is_causal: bool | None, *, takes_documents: bool
+    attention: Any,
+    mask: Any,
+    x: Tensor,
+    keys: int,
+    is_causal: bool | None,
+    takes_documents: bool,
+    is_first: bool,  # or else it goes on from a cache
 ) -> tuple[Masks, Structure, bool] | str:
     """Also whether a query may see no key, as left padding does, or padding beyond a window."""
     has_documents = isinstance(mask, LazyMask) and mask._structure.documents is not None
     takes_windows = not has_documents or (takes_documents and not through_operators())
-    masks, structure = _arrange(mask, x, x.size(1), takes_windows=takes_windows)
+    masks, structure = _arrange(mask, x, keys, takes_windows=takes_windows and is_first)
     if masks is None:
         return UNUSUAL
     may_see_none = structure.sees_any is not None
@@ -168,7 +186,7 @@ def _own_masks(
             may_see_none = may_see_none or masks.general.dtype is torch.bool
     elif is_causal_call and not masks.causal:
         # "sdpa" goes by the flag if it has no mask, and transformers gives none for mere ones.
-        if mask is None and is_causal is None and follows_sdpa(attention):
+        if is_first and mask is None and is_causal is None and follows_sdpa(attention):
             return _CAUSAL, structure, False
         return "the attention is causal, and its mask is not"
     return masks, structure, may_see_none

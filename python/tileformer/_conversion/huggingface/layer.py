@@ -16,10 +16,10 @@ from ..._dispatch.fused import fuse
 from ..._dispatch.masks import MaskNames
 from ..._dispatch.padding import can_pack, plan_packing, run_decoders_packed, run_packed, run_zeroed
 from ..._dispatch.paths import choose, warn_once
-from ..._dispatch.reading import at_path
+from ..._dispatch.reading import Reader, at_path
 from ..._ops.masks import Masks, hidden_positions
 from ..._runtime.tracing import can_leave_graph, outside_graph, untraced
-from . import empty_cache
+from . import caches, relay
 from .arguments import by_name, is_requested
 from .attention import NAME
 from .call import Call, read_call, run_call, slides
@@ -29,6 +29,7 @@ from .functions import why_replaced
 from .lazy_mask import LazyMask
 from .probe import disagreement
 from .reader import describe, describe_feed_forward, describe_without_memory
+from .steps import make_step, why_not_a_step
 
 PLAIN_ATTENTION = (NAME, "sdpa", "eager")  # the others may have rules of their own
 ZEROED = "_padding_is_zeroed"  # by the encoder, which tells its layers so among their arguments
@@ -45,17 +46,21 @@ class Layer(nn.Module):
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(self, Layer):  # reverted, under a wrapper that still holds this method
             return type(self).forward(self, hidden_states, *args, **kwargs)
-        family, forward, is_zeroed = self.family, super().forward, kwargs.pop(ZEROED, False)
-        arguments = by_name(family.positional, args, kwargs)
+        family, is_zeroed = self.family, kwargs.pop(ZEROED, False)
+        arguments = by_name(family.positional, args, kwargs) if args else kwargs
         if arguments is None:
-            return forward(hidden_states, *args, **kwargs)  # which refuses them
-        returns_tuple = family.returns_tuple
+            return super().forward(hidden_states, *args, **kwargs)  # which refuses them
+        returns_tuple, results = family.returns_tuple, None
+        if family.is_decoder and not torch.compiler.is_compiling():
+            results = relay.resume(self, hidden_states, arguments)
+        if results is None:
+            forward = super().forward
 
-        def stock(x: Tensor) -> Sequence[Any]:
-            result = forward(x, *args, **kwargs)
-            return result if returns_tuple else (result,)
+            def stock(x: Tensor) -> Sequence[Any]:
+                result = forward(x, *args, **kwargs)
+                return result if returns_tuple else (result,)
 
-        results = self._run(hidden_states, arguments, stock, is_zeroed)
+            results = self._run(hidden_states, arguments, stock, is_zeroed)
         return results if returns_tuple else results[0]
 
     @classmethod
@@ -66,7 +71,7 @@ class Layer(nn.Module):
         return read_call(self, x, arguments)
 
     def _complete(
-        self, fused: Layers, x: Tensor, arguments: dict[str, Any]
+        self, fused: Layers, x: Tensor, call: Call, arguments: dict[str, Any]
     ) -> tuple[Layers, tuple[Any, ...]]:
         """Adds what the children would have made, and gives the results that follow the output."""
         return fused, ()
@@ -83,11 +88,13 @@ class Layer(nn.Module):
         if isinstance(call, str):
             choose(x, module=self, unfused_because=call)
             return stock(x)
+        if call.past is not None:
+            return self._go_on(x, call, arguments) or stock(x)
         skips = self.skip_padding and call.masks.padding is not None
         if skips and x.is_cuda and can_leave_graph():
             return outside_graph(self._run, x, arguments, stock, is_zeroed)
         fused = fuse_layers([self], x, call, arguments)
-        fused, others = (None, ()) if fused is None else self._complete(fused, x, arguments)
+        fused, others = (None, ()) if fused is None else self._complete(fused, x, call, arguments)
 
         def run(x: Tensor) -> Sequence[Any]:
             if fused is None:
@@ -103,10 +110,20 @@ class Layer(nn.Module):
             return self._finish(results, call), *others
         return run(x) if is_zeroed else self._run_zeroed(run, x, call.masks)
 
+    def _go_on(self, x: Tensor, call: Call, arguments: dict[str, Any]) -> Sequence[Any] | None:
+        """From its cache, with any padding computed. None if the children must be called."""
+        fused = fuse_layers([self], x, call, arguments)
+        if fused is None:
+            return None
+        fused, others = self._complete(fused, x, call, arguments)
+        has_own_bias = self.family.hands_on_bias and arguments.get("position_bias") is None
+        step, shared = make_step(fused, x, call, others), None if has_own_bias else arguments
+        return relay.run(step, self, _reader(self, call), fused.tensors[0], x, shared)
+
     def _finish(self, results: Sequence[Tensor], call: Call) -> Tensor:
         output = results[0]
         if call.cache is not None:
-            empty_cache.fill(call.cache, call.attentions, results[1:], call.rotation)
+            caches.fill(call.cache, call.attentions, results[1:], call.rotation)
         if self.family.experts is not None:
             return self.family.experts.run(self, output)
         if self.family.clamps_float16 and output.dtype is torch.float16:
@@ -215,15 +232,19 @@ def fuse_layers(
     layers: Sequence[Any], x: Tensor, call: Call, arguments: dict[str, Any]
 ) -> Layers | None:
     def why_called(layer: Any) -> str | None:
-        return layer._why_called(arguments)
+        reason = None if call.past is None else why_not_a_step(layer, x, call, arguments)
+        return reason or layer._why_called(arguments)
 
     masks, memory = call[:2]
     arrange_memory = None if memory is None else lambda _: memory
-    reader = describe_without_memory if memory is None and layers[0].family.has_memory else describe
-    fused = fuse(
-        layers, reader, x, lambda _: masks, why_called, None, arrange_memory, call.rotation
-    )
+    others = why_called, None, arrange_memory, call.rotation
+    reader, on_cache = _reader(layers[0], call), call.past is not None
+    fused = fuse(layers, reader, x, lambda _: masks, *others, on_cache=on_cache)
     return fused if fused is None or call.window is None else fused.within(*call.window)
+
+
+def _reader(layer: Any, call: Call) -> Reader:
+    return describe_without_memory if call.memory is None and layer.family.has_memory else describe
 
 
 def _hides_by_query(masks: Masks, arguments: dict[str, Any]) -> bool:

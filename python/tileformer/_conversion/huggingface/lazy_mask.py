@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.internals import forbid_reading, tree_map_only, without_subclass_functions
-from .mask_structure import Structure
+from .mask_structure import EVERYTHING, Structure
 
 _MOST_SCORES_HELD = 2048 * 2048
 _UNREAD = "tileformer has not built this long mask; pass on `mask.clone()`, which builds it"
@@ -64,7 +64,9 @@ class LazyMask(Tensor):
 
 def lazy_mask(structure: Structure, shape: tuple[int, ...], device: torch.device | str) -> Tensor:
     """Its own bytes are read only by what ignores `__torch_function__`, as TorchScript does."""
-    if torch.compiler.is_compiling() or shape[2] * shape[3] <= _MOST_SCORES_HELD:
+    if structure is EVERYTHING and shape[2] == 1:
+        own = torch.ones(shape, dtype=torch.bool, device=device)
+    elif torch.compiler.is_compiling() or shape[2] * shape[3] <= _MOST_SCORES_HELD:
         own = structure.dense(shape, device).contiguous().expand(shape)
     else:  # a stride of 0 along the queries would pass for mere padding
         own = torch.empty(shape[2] + shape[3], dtype=torch.bool, device=device)

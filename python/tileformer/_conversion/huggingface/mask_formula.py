@@ -4,8 +4,11 @@ The function is called on symbols for the indices, which note the arithmetic tha
 They refuse all else, such as a branch or a tensor, so equal formulas give equal masks at any size.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
+
+from transformers.masking_utils import sliding_window_causal_mask_function
 
 _OPERATORS = "add", "sub", "and", "or"
 _COMPARISONS = "lt", "le", "gt", "ge", "eq", "ne"
@@ -18,6 +21,17 @@ def formula_of(function: Callable[..., Any]) -> str | None:
     except Exception:  # if the fault is its own, evaluating it will raise that again
         return None
     return result.text if isinstance(result, _Symbol) and "batch" not in result.text else None
+
+
+def is_causal_window(function: Callable[..., Any], size: int) -> bool:
+    """Whether each query sees its own key, and the `size - 1` before it."""
+    formula = formula_of(function)
+    return formula is not None and formula == _formula_of_window(size)
+
+
+@functools.lru_cache
+def _formula_of_window(size: int) -> str | None:
+    return formula_of(sliding_window_causal_mask_function(size))
 
 
 class _Symbol:

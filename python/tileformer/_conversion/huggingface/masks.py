@@ -11,11 +11,12 @@ from transformers.modeling_utils import PreTrainedModel
 from ..._runtime.tensors import can_read_back
 from ..._runtime.tracing import untraced
 from .lazy_mask import lazy_mask
+from .mask_formula import is_causal_window
 from .mask_structure import CAUSAL, EVERYTHING, find_structure
 
 NAME = "tileformer"
 # These would take "sdpa" and its masks, if that had sinks and caps.
-_TYPES_BEYOND_SDPA = ("gemma2", "vaultgemma", "gpt_oss", "granite_swa", "granitemoe_swa")
+TYPES_BEYOND_SDPA = ("gemma2", "vaultgemma", "gpt_oss", "granite_swa", "granitemoe_swa")
 _DOCUMENTS_ON = "cuda"  # elsewhere they would be padded to the longest
 
 
@@ -37,7 +38,7 @@ def _has_model_on_the_interface(config_class: type) -> bool:
         if cls.config_class is config_class and cls.__module__.startswith("transformers"):
             models.append(cls)
     if models:
-        is_listed = getattr(config_class, "model_type", None) in _TYPES_BEYOND_SDPA
+        is_listed = getattr(config_class, "model_type", None) in TYPES_BEYOND_SDPA
         return any(
             (m._supports_sdpa or is_listed) and m._can_set_attn_implementation() for m in models
         )
@@ -70,6 +71,8 @@ def create_mask(**arguments: Any) -> Tensor | None:
         return padding[:, None, None, first : first + keys].expand(shape)
     device = torch.device(arguments.get("device", "cpu"))
     is_at_hand = not is_bidirectional and _is_at_hand(padding, device)
+    if is_at_hand and shape[2] == 1 and _sees_every_key(arguments):
+        return _mask_of_a_step(padding, arguments.get("kv_offset", 0), shape, device)
     if is_at_hand or torch.compiler.is_dynamo_compiling():
         structure = find_structure(arguments, can_wait=is_at_hand)
         if structure is not None and (structure.documents is None or device.type == _DOCUMENTS_ON):
@@ -80,3 +83,33 @@ def create_mask(**arguments: Any) -> Tensor | None:
             return lazy_mask(EVERYTHING, shape, device)
         return lazy_mask(CAUSAL, shape, device)
     return mask
+
+
+def _sees_every_key(arguments: dict[str, Any]) -> bool:
+    """A lone query, but for a 2-D mask of padding."""
+    function, padding = arguments.get("mask_function"), arguments.get("attention_mask")
+    query, keys, window = (
+        arguments.get("q_offset"),
+        arguments["kv_length"],
+        arguments.get("local_size"),
+    )
+    if not isinstance(query, int) or arguments.get("kv_offset", 0) + keys != query + 1:
+        return False
+    if padding is not None and (padding.dim() != 2 or padding.dtype is not torch.bool):
+        return False
+    if function is masking_utils.causal_mask_function:
+        return True
+    return window is not None and keys <= window and is_causal_window(function, window)
+
+
+def _mask_of_a_step(
+    padding: Tensor | None, first: int, shape: tuple[int, ...], device: torch.device
+) -> Tensor:
+    """One host sync, if it finds no padding, spares each layer a mask."""
+    if padding is not None:
+        if first or padding.size(1) != shape[3]:
+            padding = masking_utils.prepare_padding_mask(padding, shape[3], first)
+            padding = padding[:, first : first + shape[3]]
+        if not padding.all():
+            return padding[:, None, None].expand(shape)
+    return lazy_mask(EVERYTHING, shape, device)

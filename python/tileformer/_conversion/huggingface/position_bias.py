@@ -19,10 +19,11 @@ ARGUMENTS = "position_bias", "encoder_decoder_position_bias"
 
 
 def why_unusual(layer: Any, x: Tensor, call: Call, arguments: dict[str, Any]) -> str | None:
-    sources = (x,) if call.memory is None else (x, call.memory.tokens)
-    for name, source in zip(ARGUMENTS, sources, strict=False):
+    lengths = [x.size(1) if call.past is None else call.past.keys]
+    lengths += [] if call.memory is None else [call.memory.tokens.size(1)]
+    for name, keys in zip(ARGUMENTS, lengths, strict=False):
         bias = arguments.get(name)
-        if bias is not None and not _fits(bias, x, source):
+        if bias is not None and not _fits(bias, x, keys):
             return f"{name} does not have its usual form"
     if call.memory is None:
         return None
@@ -30,15 +31,15 @@ def why_unusual(layer: Any, x: Tensor, call: Call, arguments: dict[str, Any]) ->
     return "its cross-attention has a position bias of its own" if has_own else None
 
 
-def _fits(bias: Any, x: Tensor, source: Tensor) -> bool:
+def _fits(bias: Any, x: Tensor, keys: int) -> bool:
     is_plain = isinstance(bias, Tensor) and unusual_tensor((bias,)) is None
-    if not is_plain or bias.dim() != 4 or bias.size(3) != source.size(1):
+    if not is_plain or bias.dim() != 4 or bias.size(3) != keys:
         return False
     return bias.dtype is x.dtype or bias.dtype in KERNEL_DTYPES
 
 
 def add(
-    layer: Any, fused: Layers, x: Tensor, arguments: dict[str, Any]
+    layer: Any, fused: Layers, x: Tensor, call: Call, arguments: dict[str, Any]
 ) -> tuple[Layers, tuple[Tensor, Tensor | None]]:
     """With the two biases that the block returns.
 
@@ -47,11 +48,12 @@ def add(
     """
     attention, length = at_path(layer, layer.family.attentions[0]), x.size(1)
     bias, masks, memory, memory_bias = arguments.get(ARGUMENTS[0]), fused.masks, fused.memory, None
+    earlier, keys = (0, length) if call.past is None else call.past[:2]
     if bias is None and not attention.has_relative_attention_bias:
         dtype = autocast_dtype(x.device.type) or x.dtype
-        bias = x.new_zeros((1, attention.n_heads, length, length), dtype=dtype)
+        bias = x.new_zeros((1, attention.n_heads, length, keys), dtype=dtype)
     elif bias is None:
-        bias = attention.compute_bias(length, length, device=x.device, past_seen_tokens=0)
+        bias = attention.compute_bias(length, keys, device=x.device, past_seen_tokens=earlier)
     if bias.stride(3) != 1:  # it is made with the heads innermost, and the kernels read rows
         bias = bias.contiguous()
     masks = _with_bias(masks, bias, arguments.get("attention_mask"), attention)

@@ -92,6 +92,6 @@ class T5Block(Layer, t5.T5Block):
         return position_bias.why_unusual(self, x, call, arguments) or call
 
     def _complete(
-        self, fused: Layers, x: Tensor, arguments: dict[str, Any]
+        self, fused: Layers, x: Tensor, call: Call, arguments: dict[str, Any]
     ) -> tuple[Layers, tuple[Any, ...]]:
-        return position_bias.add(self, fused, x, arguments)
+        return position_bias.add(self, fused, x, call, arguments)

@@ -6,20 +6,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..mask_formula import is_causal_window
 
-def is_plainly_causal(arguments: dict[str, Any]) -> bool:
-    """Whether a mask function is asked for nothing but causality and the 2-D `attention_mask`."""
+
+def is_causal(arguments: dict[str, Any]) -> bool:
+    """Whether a mask is just causality, the 2-D `attention_mask`, and a window of `local_size`."""
     window, padding = arguments.get("local_size"), arguments.get("attention_mask")
-    return (
-        arguments.get("allow_is_causal_skip", False)
-        and (window is None or arguments["kv_length"] <= window)
-        and (padding is None or padding.dim() == 2)
-    )
+    if not arguments.get("allow_is_causal_skip") or (padding is not None and padding.dim() != 2):
+        return False
+    is_short = window is None or arguments["kv_length"] <= window
+    return is_short or is_causal_window(arguments["mask_function"], window)
+
+
+def check_window(shown: Tensor, tokens: int, window: int) -> None:
+    """A model's window counts padding, and ours does not. Raises if a query would see otherwise."""
+    counts = shown.cumsum(1)
+    older = F.pad(counts, (window, 0))[:, : counts.size(1)]  # the real tokens before each window
+    differs = (older > 0) & (counts - older < window)
+    is_read = F.pad(shown[:, :-1], (0, 1), value=True)
+    if found := (differs & is_read)[:, -tokens:].any(1).nonzero()[:1].tolist():
+        raise ValueError(
+            f"HuggingFaceCache cannot go past a sliding window of {window} tokens while that holds "
+            f"padding after a real token, as in sequence {found[0][0]}; pad on the left only"
+        )
 
 
 def fit(mask: Tensor, width: int) -> Tensor:
     """[batch, any] to [batch, width]: cut short, or extended with False."""
-    return mask[:, :width] if mask.size(1) >= width else F.pad(mask, (0, width - mask.size(1)))
+    missing = width - mask.size(1)
+    return mask if missing == 0 else F.pad(mask, (0, missing))
 
 
 def split_padding(

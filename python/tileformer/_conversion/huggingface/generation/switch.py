@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 NAME = "tileformer_cache"
 _FIELD = "_attn_implementation_internal"  # the public setter would reach sub-configs too
@@ -22,10 +23,13 @@ class _Switch(NamedTuple):
     config: Any
     own: str | None  # the name that it had
     purpose: object
+    thread: int
 
 
 _lock = threading.Lock()
 _switches: dict[int, _Switch] = {}  # by thread. Several may have switched one config
+# A graph begins and ends its switch while it is traced, so this is empty unless it breaks between.
+_in_graph: list[_Switch] = []
 
 
 def own_implementation(config: Any) -> str | None:
@@ -33,10 +37,27 @@ def own_implementation(config: Any) -> str | None:
         return _own_implementation(config)
 
 
+def prepare(config: Any, purpose: object) -> _Switch | None:
+    """For a graph, which sees only what the public setter does. None if that would reach others."""
+    if any(getattr(config, name, None) is not None for name in config.sub_configs):
+        return None
+    return _Switch(config, own_implementation(config), purpose, threading.get_ident())
+
+
+def begin_in_graph(prepared: _Switch) -> None:
+    _in_graph.append(prepared)
+    prepared.config._attn_implementation = NAME
+
+
+def is_in_graph() -> bool:
+    return len(_in_graph) > 0
+
+
 def begin(config: Any, purpose: object = None) -> None:
     end()
     with _lock:
-        _switches[threading.get_ident()] = _Switch(config, _own_implementation(config), purpose)
+        thread = threading.get_ident()
+        _switches[thread] = _Switch(config, _own_implementation(config), purpose, thread)
         setattr(config, _FIELD, NAME)
 
 
@@ -45,6 +66,10 @@ def end() -> object:
 
     One that an interrupt left behind lasts until the model's next call, which is served as usual.
     """
+    if _in_graph and (is_dynamo_compiling() or _in_graph[-1].thread == threading.get_ident()):
+        traced = _in_graph.pop()
+        traced.config._attn_implementation = traced.own
+        return traced.purpose
     with _lock:
         switch = _switches.pop(threading.get_ident(), None)
         if switch is None:
@@ -59,7 +84,8 @@ def _own_implementation(config: Any) -> str | None:
     name = getattr(config, _FIELD, NAME)
     if name != NAME:
         return name
-    return next((switch.own for switch in _switches.values() if switch.config is config), NAME)
+    switches = *_switches.values(), *_in_graph
+    return next((switch.own for switch in switches if switch.config is config), NAME)
 
 
 def calling_module() -> nn.Module | None:

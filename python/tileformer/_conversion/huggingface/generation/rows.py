@@ -1,0 +1,52 @@
+"""The keys and values that a layer of a `HuggingFaceCache` is given, and getting them back."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...._decoding import kv_format
+from ...._decoding.layer_cache import LayerCache
+from ...._runtime.tensors import autocast_dtype
+from ..masks import TYPES_BEYOND_SDPA
+from .masks import fit
+
+
+class Rows(NamedTuple):
+    batch: int
+    heads: int
+    size: int
+    dtype: torch.dtype
+    device: torch.device
+    takes_centre: bool  # a centre shifts a query's scores, which a cap or a sink would notice
+
+
+def guess_rows(config: Any, batch: int, dtype: torch.dtype, device: torch.device) -> Rows | None:
+    def first(*names: str) -> Any:
+        return next(filter(None, (getattr(config, name, None) for name in names)), None)
+
+    heads, width = first("decoder_attention_heads", "num_attention_heads"), first("hidden_size")
+    if not (isinstance(heads, int) and isinstance(width, int)):
+        return None
+    key_heads = first("decoder_attention_heads", "num_key_value_heads") or heads
+    size = first("head_dim", "d_kv") or width // heads
+    is_plain = config.model_type not in TYPES_BEYOND_SDPA
+    is_plain = is_plain or getattr(config, "attn_logit_softcapping", 1) is None
+    return Rows(batch, key_heads, size, autocast_dtype(device.type) or dtype, device, is_plain)
+
+
+def unpack(store: LayerCache, name: str, positions: int, padding: Tensor | None) -> Tensor:
+    """The "keys" or "values" of a layer without a window, with zeros for padding.
+
+    They are float32, and [batch, heads, positions, size].
+    """
+    format, rows = store.format, getattr(store, name)[:, :positions]
+    x = kv_format.dequantize(rows, torch.float32) if format.groups else rows.float()
+    if name == "keys":
+        x = kv_format.rotate(x) if format.rotate else x
+        x = x if store.centres is None else x + store.centres[:, None]
+    if padding is not None:
+        hidden = fit(padding, positions)[:, :, None, None]
+        places = ((~hidden).cumsum(1) - 1).clamp(min=0)
+        x = x.take_along_dim(places, 1).masked_fill(hidden, 0.0)
+    return x[..., : format.head_size].transpose(1, 2)
