@@ -353,13 +353,13 @@ def test_a_cache_continues_what_one_call_gives(device, name):
     ("options", "cause"),
     [
         ({"causal": False}, "not causal"),
-        ({"window": 31}, "over the window"),
+        ({"window": 31}, "its window is 31 and the cache's is None"),
         ({"dropout": 0.1}, "eval"),
     ],
 )
 def test_a_cache_that_would_be_wrong_is_refused(options, cause):
     block = build(dtype=torch.float32, **options)
-    cache = KVCache.for_model(block, 3, 32)
+    cache = KVCache.for_model(block, 3, 32, window=None)
     with pytest.raises(RuntimeError, match=cause):
         block(tokens(dtype=torch.float32), cache=cache)
     assert not cache.lengths.any()

@@ -7,7 +7,15 @@ import pytest
 import torch
 
 from support.accuracy import assert_accurate, awkward, short
-from support.decoding import elements, int32, plain_attention
+from support.decoding import (
+    assert_same_state,
+    elements,
+    hadamard,
+    int32,
+    no_host_sync,
+    plain_attention,
+)
+from support.decoding import draw_tokens as draw
 from tileformer import KVCache
 from tileformer._decoding import kv_format
 
@@ -21,29 +29,12 @@ FORMATS = {
 each_format = pytest.mark.parametrize("options", FORMATS.values(), ids=FORMATS)
 
 
-def draw(device, tokens, batch=3, size=64, dtype=BF16):
-    """`q, k, v`, with three query heads to each of two KV heads."""
-    return [torch.randn(batch, tokens, heads, size).to(device, dtype) for heads in (6, 2, 2)]
-
-
 def filled(device, tokens=20, capacity=30, **options):
     cache = KVCache(2, 3, capacity, 2, 64, device=device, **options)
     padding = torch.arange(tokens, device=device) < int32([0, 3, tokens - 1], device)[:, None]
     for layer in range(2):
         cache.append(*draw(device, tokens)[1:], layer, padding=padding)
     return cache
-
-
-def assert_same_state(first, second):
-    assert first.keys() == second.keys()
-    for name, value in first.items():
-        same = torch.equal if isinstance(value, torch.Tensor) else lambda a, b: a == b
-        assert same(value, second[name]), name
-
-
-def hadamard(size, device):
-    common_bits = torch.tensor([[(i & j).bit_count() for i in range(size)] for j in range(size)])
-    return ((-1.0) ** common_bits).to(device, torch.float64) / size**0.5
 
 
 @each_format
@@ -201,11 +192,8 @@ def test_a_state_that_does_not_fit_is_refused(name, change, cause):
 @pytest.mark.gpu
 def test_steps_do_not_wait_for_the_gpu():
     cache, tokens = filled("cuda"), draw("cuda", 1)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_host_sync():
         output = cache.attend(*tokens)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert output.isfinite().all()
 
 

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 
-from support.decoding import int32, plain_attention
+from support.decoding import int32, no_host_sync, plain_attention
 from support.profiling import kernels_of
 from tileformer import KVCache
 from tileformer._decoding import layer_cache
@@ -86,6 +86,28 @@ def test_each_sequence_of_a_padded_batch_is_centred_as_if_alone(device):
         alone.append(k[b, kept][None], v[b, kept][None])
         torch.testing.assert_close(centres(together)[b], centres(alone)[0], atol=1e-3, rtol=0)
     assert (centres(together)[..., BIASED_CHANNELS] > 95).all()
+
+
+@pytest.mark.parametrize("prompt", [512, 1000, 4096])
+def test_no_rotary_frequency_looks_like_a_bias_in_a_long_prompts_sample(device, prompt):
+    """Each channel turns at a rate of its own: a whole number of turns in the prompt."""
+    turns = torch.arange(1, 257, device=device) * max(prompt // 512, 1)
+    angles = torch.arange(prompt, device=device)[:, None] * turns * (2 * torch.pi / prompt)
+    k = 5 + torch.stack([angles.cos(), angles.sin()], 1)[None]
+    cache = KVCache(1, 1, prompt, 2, 256, device=device)
+    cache.append(k, k)
+    assert (centres(cache)[0] - 5).norm(dim=0).max() < 0.3
+
+
+def test_a_long_padded_prompt_is_sampled_as_if_each_were_alone(device):
+    _, k, v = draw(device, 100.0, batch=4, tokens=600)
+    padding = torch.rand(4, 600).to(device).argsort(1) >= int32([600, 300, 128, 3], device)[:, None]
+    together = KVCache(1, 4, None, 2, 64, device=device)
+    together.append(k.masked_fill(padding[..., None, None], torch.nan), v, padding=padding)
+    for b, kept in enumerate(~padding):
+        alone = KVCache(1, 1, None, 2, 64, device=device)
+        alone.append(k[b, kept][None], v[b, kept][None])
+        torch.testing.assert_close(centres(together)[b], centres(alone)[0], atol=1e-3, rtol=0)
 
 
 def all_padding(cache, k, v):
@@ -180,14 +202,11 @@ def test_steps_do_not_look_for_centres(device, monkeypatch):
 def test_centring_does_not_wait_for_the_gpu():
     cache, tokens, counts = empty("cuda"), draw("cuda", 100.0, tokens=4), int32([4, 0, 2], "cuda")
     padding = torch.arange(4, device="cuda") >= counts[:, None]
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_host_sync():
         cache.append(*tokens[1:], padding=padding)
         cache.attend(*tokens)
         cache.truncate(counts)
         cache.attend(*tokens)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert (centres(cache)[..., BIASED_CHANNELS] > 95).all()
 
 

@@ -1,5 +1,7 @@
 """Inputs for decode attention, and its reference, written apart from the package's own."""
 
+import contextlib
+
 import torch
 import torch.nn.functional as F
 
@@ -58,3 +60,30 @@ def check_decoding(q, k_cache, v_cache, lengths, scale=None):
     by_sequence = ({f"sequence {b}": row for b, row in enumerate(t)} for t in (ours, stock, exact))
     assert_accurate(*by_sequence, q.dtype)
     return ours
+
+
+def draw_tokens(device, tokens, batch=3, size=64, dtype=torch.bfloat16):
+    """`q, k, v`, with three query heads to each of two KV heads."""
+    return [torch.randn(batch, tokens, heads, size).to(device, dtype) for heads in (6, 2, 2)]
+
+
+def hadamard(size, device):
+    common_bits = torch.tensor([[(i & j).bit_count() for i in range(size)] for j in range(size)])
+    return ((-1.0) ** common_bits).to(device, torch.float64) / size**0.5
+
+
+def assert_same_state(first, second):
+    assert first.keys() == second.keys()
+    for name, value in first.items():
+        parts = (v if isinstance(v, list) else [v] for v in (value, second[name]))
+        for a, b in zip(*parts, strict=True):
+            assert torch.equal(a, b) if isinstance(a, torch.Tensor) else a == b, name
+
+
+@contextlib.contextmanager
+def no_host_sync():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

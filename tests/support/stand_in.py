@@ -105,7 +105,9 @@ def _step(layer, x, cache, held=None):
         )
         scale = size**-0.5 if attention.scale is None else attention.scale
         scoring = Scoring(scale, attention.softcap, None, bias)
-        return kv_format.attend(q, *cache[:3], scoring, window, cache.wraps)[..., :size].to(given)
+        centres = kv_format.noticed_centres(cache, scoring)
+        context = kv_format.attend(q, *cache[:3], scoring, window, cache.wraps, centres)
+        return context[..., :size].to(given)
 
     return CachedReference(layer, attend_to_cache, held)(x)
 

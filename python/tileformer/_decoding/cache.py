@@ -49,9 +49,9 @@ class KVCache:
         dtype: torch.dtype = torch.bfloat16,
         device: torch.device | str | int | None = None,
     ) -> None:
-        names = ("layers", "batch", "capacity", "kv_heads", "head_size")
-        for name, size in zip(names, (layers, batch, capacity, kv_heads, head_size), strict=True):
-            if (size is not None or name != "capacity") and operator.index(size) < 1:
+        counts = {"layers": layers, "batch": batch, "kv_heads": kv_heads, "head_size": head_size}
+        for name, size in {**counts, "capacity": 1 if capacity is None else capacity}.items():
+            if operator.index(size) < 1:
                 raise ValueError(f"{name} is {size}, but must be positive")
         if head_size > HEAD_SIZES[-1]:
             raise ValueError(f"head_size is {head_size}, but must be at most {HEAD_SIZES[-1]}")

@@ -135,6 +135,13 @@ def positions_in_ring(lengths: Tensor, rows: int) -> Tensor:
     return last - (last - torch.arange(rows, device=lengths.device)) % rows
 
 
+def noticed_centres(cache: Stored, scoring: Scoring) -> Tensor | None:
+    """What must be added back to the stored keys: a cap or a sink is not blind to their centres."""
+    if cache.centres is None or not (scoring.softcap or scoring.sinks is not None):
+        return None
+    return rotate(cache.centres) if cache.rotate else cache.centres
+
+
 def attend(
     q: Tensor,
     k_cache: Tensor,
@@ -143,6 +150,7 @@ def attend(
     scoring: Scoring,
     window: int = 0,
     wraps: bool = False,
+    centres: Tensor | None = None,
 ) -> Tensor:
     """`attend_cache`, in float32."""
     new_tokens, heads = q.shape[1:3]
@@ -163,10 +171,9 @@ def attend(
 
     scale, softcap, sinks, bias = scoring.for_keys(positions.expand(len(q), -1))
     groups = kv_heads, heads // kv_heads
+    keys = elements(k_cache) if centres is None else elements(k_cache) + centres[:, None]
     with torch.autocast("cpu" if q.is_meta else q.device.type, enabled=False):
-        scores = torch.einsum(
-            "bqhrd,bkhd->bhrqk", q.float().unflatten(2, groups), elements(k_cache)
-        )
+        scores = torch.einsum("bqhrd,bkhd->bhrqk", q.float().unflatten(2, groups), keys)
         scores = scores.flatten(1, 2) * scale
         if softcap:
             scores = (scores / softcap).tanh() * softcap

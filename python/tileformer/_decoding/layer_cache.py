@@ -167,17 +167,15 @@ class LayerCache(LayerStore):
         scale, softcap, sinks, bias = scoring
         groups, window = self.format.groups, self.reach
         if choose(q, (sinks, bias)).path == "stock":
-            wraps = self.longest > self.rows
-            return kv_format.attend(q, *self._used_rows(), self.lengths, scoring, window, wraps)
+            used = self.keys[:, : self.longest], self.values[:, : self.longest], self.lengths
+            centres = kv_format.noticed_centres(self.stored(), scoring)
+            return kv_format.attend(q, *used, scoring, window, self.longest > self.rows, centres)
         if self._prefers_tiles(q.shape, bias):
-            return attend_to_rows(q, *self._used_rows(), self.lengths, groups, scoring, window)
+            return attend_to_rows(q, self.stored(), self.longest, scoring, window)
         if window or softcap or sinks is not None or bias is not None:
             return _C.attend_cache(self.for_kernels(), q, scale, window, softcap, sinks, bias)
         rows = self.keys, self.values
         return decoding_kernels().decode_attention(q, *rows, self.lengths, groups, scale)
-
-    def _used_rows(self) -> tuple[Tensor, Tensor]:
-        return self.keys[:, : self.longest], self.values[:, : self.longest]
 
     def _ring_takes(self, tokens: int) -> bool:
         return not self.wraps or self.reach + tokens <= self.rows

@@ -39,6 +39,8 @@ class CacheFormat(NamedTuple):
 
 
 class LayerStore:
+    _for_kernels: "_C.CacheLayer | None"
+
     def __init__(
         self,
         format: CacheFormat,
@@ -114,6 +116,12 @@ class LayerStore:
             wanted = _whole_tiles(tokens + max(tokens // _GROWTH, _LEAST_GROWTH))
             self._move(min(wanted, self._most_rows()))
 
+    def length_bound(self) -> int:
+        """No length is over this now, nor in any replay of what is being captured."""
+        if not self.wraps:
+            return self.rows
+        return MOST_TOKENS if self.may_be_replayed() else self.longest
+
     def count(self, tokens: int) -> None:
         """After an append."""
         self.longest = min(self.longest + tokens, self.room)
@@ -130,7 +138,6 @@ class LayerStore:
         new.longest, new.dropped = self.longest, self.dropped
         if self.may_be_replayed():
             new.longest = new.dropped = int(self.lengths.max())
-            new.dropped += self.rows
         sources = sources.to(self.device)
         pairs = zip(new._contents(new.longest), self._contents(new.longest), strict=True)
         for target, source in pairs:
@@ -221,7 +228,7 @@ class LayerStore:
         self.rows = self.keys.size(1)
         self.wraps = self.rows == self._most_rows() < limit
         self.room = min(limit, MOST_TOKENS) if self.wraps else self.rows  # for tokens, as it is
-        self._for_kernels: _C.CacheLayer | None = None
+        self._for_kernels = None
 
     def _measure(self, tokens: int, padding: Tensor | None) -> int:
         """The longest length after the append. This waits for the GPU."""

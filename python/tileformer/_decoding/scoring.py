@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._ops.variant import Variant
+from .._ops.variant import UNBOUNDED, Variant
 
 
 class Scoring(NamedTuple):
@@ -16,7 +16,7 @@ class Scoring(NamedTuple):
 
     def variant(self, window: int, aligns_last: bool) -> Variant:
         """For the tiled kernels. A window of 0 is none."""
-        return Variant(window - 1, -1, aligns_last, self.softcap, self.sinks)
+        return Variant(window - 1, UNBOUNDED, aligns_last, self.softcap, self.sinks)
 
     def for_queries(self, tokens: Tensor) -> "Scoring":
         """Each sequence's query i is now its token `tokens[:, i]`."""

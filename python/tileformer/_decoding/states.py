@@ -22,7 +22,8 @@ def state_of(layers: Sequence[LayerStore]) -> dict[str, Any]:
     most = counts.amax(1).tolist()
     if state["version"] == 1:
         most = [max(most)] * len(layers)
-    keys, values = [], []
+    keys: list[Tensor] = []
+    values: list[Tensor] = []
     for layer, start, count, tokens in zip(layers, starts, counts, most, strict=True):
         unused = (torch.arange(tokens, device=count.device) >= count[:, None])[..., None, None]
         for saved, rows in zip((keys, values), layer.rows_from(start, tokens), strict=True):

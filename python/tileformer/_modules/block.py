@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from .._decoding.cache import KVCache
+from .._decoding.fused import run_cached
 from .._dispatch.fused import fuse
 from .._dispatch.masks import MaskNames, ScoreShape, arrange
 from .._dispatch.padding import can_pack, plan_packing, run_packed, run_zeroed
-from .._dispatch.paths import choose
 from .._ops.masks import Masks, Rotation
 from .._runtime.internals import member
 from .._runtime.tensors import needs_gradient
@@ -21,9 +21,9 @@ from .._runtime.tracing import can_leave_graph, outside_graph
 from .attention import token_shape
 from .block_parts import BlockAttention, BlockFeedForward
 from .block_reader import describe_block, describe_rotating_block
-from .cached_forward import check_cache
+from .cached_forward import check_cache, fuse_cached
 from .norm import LayerNorm, RMSNorm
-from .rotary import checked_rotation, rotation_for
+from .rotary import checked_rotation, rotation_after, rotation_for
 
 _NAMES = MaskNames("padding_mask", "")
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -149,6 +149,7 @@ def _run(
     if cache is not None:
         check_cache(cache, layers=1)
     rotation = _rotation(block, x, padding, positions, tables, cache)
+    reader = describe_block if rotation is None else describe_rotating_block
 
     def why_called(_: nn.Module) -> str | None:
         return "position_embeddings need a gradient" if needs_gradient(rotation or ()) else None
@@ -156,19 +157,21 @@ def _run(
     def arrange_masks(_: object) -> Masks:
         return Masks(hidden, None, bool(member(block, "self_attn").is_causal))
 
-    fused = None
     if cache is None:
-        reader = describe_block if rotation is None else describe_rotating_block
         fused = fuse([block], reader, x, arrange_masks, why_called, rotation=rotation)
-    else:
-        choose(x, module=block, unfused_because="it has a cache")
+    elif fused := fuse_cached([block], reader, x, rotation):
+        member(block, "self_attn").check_cache(cache)
 
     def run(x: Tensor) -> Tensor:
-        return fused.run(x) if fused else _call_children(block, x, padding, rotation, cache)
+        if not fused:
+            return _call_children(block, x, padding, rotation, cache)
+        if cache is None:
+            return fused.run(x)
+        return run_cached(cache._layers[0], fused, x, padding, False)
 
     if padding is None or given_padding is None or not block.skip_padding:
         output = run(x)
-    elif fused and can_pack():
+    elif fused and cache is None and can_pack():
         output = run_packed(fused, x, plan_packing(block, fused, x, given_padding))
     else:
         output = run_zeroed(run, x, padding, True, _NAMES)
@@ -218,23 +221,8 @@ def _rotation(
     if block.rope_theta is None:
         return None
     if positions is None and cache is not None:
-        positions = _positions_after(cache.lengths, x, padding)
+        return rotation_after(cache, x, padding, block.rope_theta, block.head_size)
     return rotation_for(block, x, positions, block.rope_theta, block.head_size)
-
-
-def _positions_after(lengths: Tensor, x: Tensor, padding: Tensor | None) -> Tensor:
-    """A cache leaves padding out, so it takes up no position."""
-    if lengths.size(0) != x.size(0) or lengths.device != x.device:
-        raise ValueError(
-            f"the cache has {lengths.size(0)} sequences on {lengths.device}, but x has "
-            f"{x.size(0)} on {x.device}"
-        )
-    starts = lengths[:, None]
-    if x.size(1) == 1:
-        return starts
-    if padding is None:
-        return starts + torch.arange(x.size(1), device=x.device)
-    return starts + (~padding).cumsum(1) - 1
 
 
 def _check_counts(**counts: object) -> None:

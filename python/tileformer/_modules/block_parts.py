@@ -72,7 +72,7 @@ class BlockAttention(nn.Module):
 
         q, k = prepared(q, self.q_norm), prepared(k, self.k_norm)
         if cache is not None:
-            self._check_cache(cache)
+            self.check_cache(cache)
             return self.o_proj(cache.attend(q, k, v, padding=padding_mask).flatten(2))
         padding = None if padding_mask is None else padding_mask[:, None, None]
         context, _ = attend(
@@ -88,13 +88,14 @@ class BlockAttention(nn.Module):
         )
         return self.o_proj(context.transpose(1, 2).flatten(2))
 
-    def _check_cache(self, cache: KVCache) -> None:
+    def check_cache(self, cache: KVCache) -> None:
+        own, layer = self.sliding_window, cache._layers[0]
         if not self.is_causal:
             reason = "its attention is not causal"
-        elif self.sliding_window is not None and self.sliding_window < cache.capacity:
+        elif own != layer.window and (layer.reach or (own and own < (layer.capacity or own + 1))):
             reason = (
-                f"a KVCache shows all of its tokens, and its capacity, {cache.capacity}, is over "
-                f"the window, {self.sliding_window}"
+                f"its window is {own} and the cache's is {layer.window}; KVCache.for_model gives "
+                "each layer its own"
             )
         elif self.dropout_rate() > 0:
             reason = "self_attn applies dropout; call eval() first"

@@ -94,7 +94,7 @@ class TransformerEncoder(nn.TransformerEncoder):
     ) -> Tensor:
         padding = src_key_padding_mask
         if cache is not None:
-            return run_stack(self, src, padding, is_causal, cache)
+            return run_stack(self, _PLAIN_LAYERS, src, padding, is_causal, cache)
         if isinstance(src, Proxy):
             return record_call(self, TransformerEncoder, src, mask, padding, is_causal)
         if is_left_to_stock(self, TransformerEncoder, ENCODER_FORWARD, src):

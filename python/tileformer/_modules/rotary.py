@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._decoding.cache import KVCache
 from .._dispatch.readback import read_once
 from .._ops.masks import Rotation
 from .._runtime.internals import is_transformed
@@ -16,6 +17,7 @@ from .._runtime.tensors import KERNEL_DTYPES, unusual_tensor
 from .._runtime.tracing import through_operators
 
 _SHORTEST_TABLE = 256
+_LONGEST_TABLE_FOR_STEPS = 2**17  # later positions are worked out in each step
 
 
 class _Spectrum(NamedTuple):
@@ -28,7 +30,7 @@ class _Spectrum(NamedTuple):
 class _Table(NamedTuple):
     length: int
     frequencies: Tensor
-    rotation: Rotation  # of positions 0 to length - 1
+    values: Tensor  # [cosines and sines, positions, 1, size]
 
 
 _longest: dict[_Spectrum, _Table] = {}
@@ -43,11 +45,10 @@ def rotation_for(
 ) -> Rotation:
     """For `x` of [batch, length, width]. Without `positions`, they count from 0."""
     length = x.size(1)
-    dtype = torch.float64 if x.dtype is torch.float64 else torch.float32
-    spectrum = _Spectrum(theta, size, dtype, x.device)
+    spectrum = _spectrum(x, theta, size)
     if positions is not None:
         _check_positions(positions, x)
-    if through_operators() or torch.jit.is_tracing() or _is_abstract(x, positions):
+    if _is_abstract(x, positions):
         positions = torch.arange(length, device=x.device) if positions is None else positions
         return _rotation(positions, _frequencies(spectrum))
     if positions is not None:
@@ -57,10 +58,37 @@ def rotation_for(
     if last is not None and last[0] == length:
         return last[1]
     table = _table(spectrum, length)
-    views = Rotation(*(whole[:, :length] for whole in table.rotation))
+    views = Rotation(*(whole[None, :length, 0] for whole in table.values))
     if table is _longest.get(spectrum):
         _last_views[spectrum] = length, views
     return views
+
+
+def rotation_after(
+    cache: KVCache, x: Tensor, padding: Tensor | None, theta: float, size: int
+) -> Rotation:
+    """For the tokens that follow a cache's. It leaves padding out, so that takes up no position."""
+    layer, (batch, length, _), spectrum = cache._layers[0], x.shape, _spectrum(x, theta, size)
+    if layer.sizes[0] != batch or layer.device != spectrum.device:
+        raise ValueError(
+            f"the cache has {layer.sizes[0]} sequences on {layer.device}, but x has {batch} on "
+            f"{x.device}"
+        )
+    if _is_abstract(x, None):
+        lengths, frequencies = cache.lengths, _frequencies(spectrum)
+    else:
+        lengths, bound = layer.lengths, layer.length_bound()
+        is_listed = bound < _LONGEST_TABLE_FOR_STEPS
+        table = _table(spectrum, bound + 1 if is_listed else 0)
+        if is_listed and length == 1:  # one launch
+            return Rotation(*table.values.index_select(1, lengths).unbind())
+        frequencies = table.frequencies
+    positions = lengths[:, None]
+    if length != 1 and padding is None:
+        positions = positions + torch.arange(length, device=x.device)
+    elif length != 1 and padding is not None:
+        positions = positions + (~padding).cumsum(1) - 1
+    return _rotation(positions, frequencies)
 
 
 def checked_rotation(tables: tuple[Tensor, Tensor], x: Tensor, size: int) -> Rotation:
@@ -92,6 +120,11 @@ def rotate(heads: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
     return torch.cat([turned, rest], -1) if rest.size(-1) else turned
 
 
+def _spectrum(x: Tensor, theta: float, size: int) -> _Spectrum:
+    dtype = torch.float64 if x.dtype is torch.float64 else torch.float32
+    return _Spectrum(theta, size, dtype, x.device)
+
+
 def _frequencies(spectrum: _Spectrum) -> Tensor:
     """[size]: both halves of a head have the same ones."""
     theta, size, dtype, device = spectrum
@@ -112,8 +145,8 @@ def _table(spectrum: _Spectrum, length: int) -> _Table:
     length = max(_SHORTEST_TABLE, 1 << (length - 1).bit_length())
     with torch.inference_mode(False):  # or no later call could save it for a backward
         frequencies = _frequencies(spectrum)
-        rotation = _rotation(torch.arange(length, device=device), frequencies)
-    table = _Table(length, frequencies, rotation)
+        values = torch.stack(_rotation(torch.arange(length, device=device)[:, None], frequencies))
+    table = _Table(length, frequencies, values)
     if device.type == "cuda":
         with torch.cuda.device(device):
             if torch.cuda.is_current_stream_capturing():  # it has no values until a replay
@@ -126,6 +159,8 @@ def _table(spectrum: _Spectrum, length: int) -> _Table:
 
 def _is_abstract(x: Tensor, positions: Tensor | None) -> bool:
     """Whether a tensor made beside these could be of no use in another call."""
+    if through_operators() or torch.jit.is_tracing():
+        return True
     return x.is_meta or is_transformed() or unusual_tensor((x, positions)) is not None
 
 
