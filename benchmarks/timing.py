@@ -5,21 +5,24 @@ import random
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 import torch
 
-from .device import synchronize
+from .device import DEVICE, ON_GPU, synchronize
 
 Result = TypeVar("Result")
 ROUNDS = 7
 ROUND_SECONDS = 0.04
 UNTIMED_STEPS = 4
+COPIED_BYTES = 2**29 if ON_GPU else 2**20  # ten times an H100's L2 cache
 
 
 def graphed(step: Callable[[], Result]) -> Callable[[], Result]:
-    """`step` as one CUDA graph."""
+    """`step` as one CUDA graph, or without a GPU as it is."""
+    if not ON_GPU:
+        return step
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -41,8 +44,7 @@ def race(
 ) -> dict[str, float]:
     """Median wall-clock seconds a step.
 
-    A GPU at its power limit is still slowed by what it ran last, so each round has a new order.
-    Another step also leaves the allocator with other addresses, so each turn warms up again.
+    Another step leaves the allocator with other addresses, so each turn warms up again.
     """
     counts = {}
     for name, step in steps.items():
@@ -53,12 +55,30 @@ def race(
         seconds_each(steps[name], UNTIMED_STEPS)
         return seconds_each(steps[name], counts[name])
 
+    rounds = in_turns(steps, take_turn, ROUNDS)
+    return {name: statistics.median(times) for name, times in rounds.items()}
+
+
+def race_beside_a_copy(
+    steps: Mapping[str, Callable[[], object]], round_seconds: float = ROUND_SECONDS
+) -> tuple[dict[str, float], float]:
+    """`race`, and copy bandwidth in the same rounds: bytes read plus written, a second."""
+    source = torch.empty(COPIED_BYTES, dtype=torch.uint8, device=DEVICE).random_()
+    target = torch.empty_like(source)
+    seconds = race({**steps, "copy": lambda: target.copy_(source)}, round_seconds)
+    return seconds, 2 * source.nbytes / seconds.pop("copy")
+
+
+def in_turns(
+    names: Iterable[str], take_turn: Callable[[str], Result], rounds: int
+) -> dict[str, list[Result]]:
+    """A GPU at its power limit is still slowed by what it ran last, so each round is shuffled."""
+    results: dict[str, list[Result]] = {name: [] for name in names}
     shuffler = random.Random(0)
-    rounds = [
-        {name: take_turn(name) for name in shuffler.sample([*steps], len(steps))}
-        for _ in range(ROUNDS)
-    ]
-    return {name: statistics.median(times[name] for times in rounds) for name in steps}
+    for _ in range(rounds):
+        for name in shuffler.sample([*results], len(results)):
+            results[name].append(take_turn(name))
+    return results
 
 
 def seconds_each(step: Callable[[], object], count: int) -> float:

@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 import types
 from pathlib import Path
 
@@ -16,6 +17,9 @@ import torch
 
 import tileformer
 from benchmarks import agreement, command, contenders, host, parallel, report, timing, workloads
+from benchmarks.decode.filling import filling_race
+from benchmarks.generation import __main__ as generation
+from benchmarks.generation.watching import time_tokens
 from benchmarks.models import race, stock
 from benchmarks.models.cases import CASES
 from benchmarks.models.contenders import Contender
@@ -26,6 +30,20 @@ from support.stand_in import reference_for_kernels
 @pytest.fixture
 def short_races(monkeypatch):
     monkeypatch.setattr(timing, "ROUNDS", 1)
+
+
+@pytest.fixture
+def jobs_in_this_process(monkeypatch):
+    """New processes would each import PyTorch."""
+
+    def run_here(jobs, _at_once):
+        for name, job in jobs.items():
+            outcome = parallel.Future()
+            outcome.set_result(job()())
+            yield name, outcome
+
+    monkeypatch.setattr(command, "run_jobs", run_here)
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # which a command sets up for them
 
 
 def require_libraries(case):
@@ -213,16 +231,57 @@ def test_the_models_command(tmp_path):
     )
 
 
-def test_the_host_command(tmp_path, monkeypatch):
-    def run_here(jobs, _at_once):  # five new processes would each import PyTorch
-        for name, job in jobs.items():
-            outcome = parallel.Future()
-            outcome.set_result(job()())
-            yield name, outcome
-
-    monkeypatch.setattr(command, "run_jobs", run_here)
+def test_the_host_command(tmp_path, monkeypatch, jobs_in_this_process):
     monkeypatch.setattr(sys, "argv", ["host", "--tiny", "--steps", "20", "--output", str(tmp_path)])
     host.main()
     rows = json.loads((tmp_path / "host.json").read_text())["rows"]
     assert [row["ms"]["first call"] > 0 for row in rows if "calls" in row] == [True] * 4
     assert [row["steps"] for row in rows if "steps" in row] == [0, 5, 10, 15, 20]
+
+
+def test_the_generation_command(tmp_path, monkeypatch, jobs_in_this_process, short_races):
+    pytest.importorskip("transformers")
+    names = ["stock", "converted", "16-bit", "4-bit"]  # on a GPU, "static" would compile
+    flags = ["--tiny", "--output", str(tmp_path), "--contenders", *names]
+    monkeypatch.setattr(sys, "argv", ["generation", *flags])
+    generation.main()
+    *cases, llama, qwen, qwen_int4 = json.loads((tmp_path / "generation.json").read_text())["rows"]
+    assert [sorted(row["contenders"]) for row in cases] == [sorted(names)] * 4
+    stock, ours = (cases[0]["contenders"][name] for name in ("stock", "4-bit"))
+    # Keys and values of 2 layers and 3 sequences: all but the last of 37 tokens, at 64 bytes each.
+    assert stock["cache_MiB"] * 2**20 == 2 * 2 * 3 * 36 * 64
+    assert 0 < ours["cache_MiB"] < cases[0]["contenders"]["16-bit"]["cache_MiB"]
+    tables = (tmp_path / "generation.md").read_text()
+    assert f"{stock['median_ms'] / ours['median_ms']:.2f}x" in tables
+    assert f"{llama['us']:.1f}" in tables and qwen_int4["MB_read"] < qwen["MB_read"]
+
+
+def test_a_cache_that_forgets_is_not_timed(monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.setattr(transformers.DynamicCache, "update", lambda _, k, v, *a, **kw: (k, v))
+    with pytest.raises(agreement.DisagreementError, match="stock on llama"):
+        generation.generation_job(generation.CASES["llama-1b-chat"].tiny(), ["stock"])
+
+
+def test_the_clock_tells_the_prompt_from_the_steps(monkeypatch):
+    now = [0]
+
+    class Model:
+        def prepare_inputs_for_generation(self):
+            pass
+
+        def generate(self):
+            now[0] += 100
+            for seconds in (20, 1, 2, 3):
+                self.prepare_inputs_for_generation()
+                now[0] += seconds
+
+    model = Model()
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    assert time_tokens(model, model.generate) == (120, [1, 2])
+    assert not vars(model)
+
+
+def test_filling_a_cache_races(short_races):
+    shares = filling_race(64, elements=2**18)["share_of_copy"]
+    assert len(shares) == 4 and min(shares.values()) > 0

@@ -1,0 +1,1 @@
+"""Races the cache's kernels. Run `python -m benchmarks.decode --help`."""

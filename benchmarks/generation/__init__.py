@@ -1,0 +1,1 @@
+"""Races transformers' `generate`. Run `python -m benchmarks.generation --help`."""
