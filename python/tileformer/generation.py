@@ -4,7 +4,6 @@ from typing import Any
 
 try:
     from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-    from transformers.cache_utils import DynamicCache
 except ImportError as error:
     raise ImportError(
         "tileformer.generation needs transformers 5: pip install 'tileformer[huggingface]'"
@@ -38,7 +37,7 @@ class HuggingFaceCache(PackedCache):
 
 class _EncoderDecoderCache(PackedPair, HuggingFaceCache):
     def __init__(self, model: PreTrainedModel, capacity: int | None = None, **options: Any) -> None:
-        super().__init__(PackedCache(layers=layers_for(model, capacity, options)), DynamicCache())
+        super().__init__(PackedCache(layers=layers_for(model, capacity, options)))
 
 
 AttentionInterface.register(switch.NAME, interface.attend)

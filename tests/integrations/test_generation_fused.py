@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -96,7 +97,7 @@ def test_padding_after_a_token_is_refused_only_where_a_window_would_count_it(dev
     assert calls[1][0]["attention_mask"].size(1) == WINDOW
     cache, expected = halves(model), feed(stock, calls[:2])
     torch.testing.assert_close(feed(model, calls[:2], cache), expected, atol=2e-2, rtol=0)
-    with pytest.raises(ValueError, match="window of 6 .* sequence 1"):
+    with pytest.raises(ValueError, match=r"window of 6 .* sequence 1"):
         feed(model, calls[2:], cache)
     assert [layer.get_seq_length() for layer in cache.layers] == [6, 6]
     calls = draw_calls("Qwen2", device, ["1111111 0000101 0000001", "1 1 1"])
@@ -141,15 +142,28 @@ def test_sinks(device, converted):
     assert_same_generation(generate(ours, inputs, halves(ours)), generate(stock, inputs))
 
 
-@pytest.mark.parametrize("kind", ["sinks", "cap", "fused cap", "neither"])
-def test_keys_are_centred_only_where_that_changes_no_weight(device, kind):
+@pytest.mark.parametrize("kind", ["sinks", "cap", "fused cap"])
+def test_4_bits_stay_close_where_the_keys_centre_is_noticed(device, kind):
     if kind == "sinks":
-        model = with_sinks(device, False)[1]
+        stock, ours = with_sinks(device, False)
     else:
-        model = made(device, "Llama" if kind == "neither" else "Gemma2", kind == "fused cap")[1]
-    cache = HuggingFaceCache(model)
-    generate(model, prompts(device), cache, max_new_tokens=2)
-    assert cache.layers[1].cache.state_dict()["centre"] is (kind == "neither")
+        options = {"attention_bias": True, "attn_logit_softcapping": 1.0}
+        stock, ours = made(device, "Gemma2", kind != "cap", attn_implementation="eager", **options)
+    for model in (stock, ours):
+        for layer in model.model.layers:  # in channels that the rotary embedding hardly turns
+            layer.self_attn.k_proj.bias.data.view(2, 64)[:, [30, 31, 62, 63]] = 20.0
+    calls = draw_calls("Llama", device, ["1" * 20, *"1111"])
+    found = feed(ours, calls, HuggingFaceCache(ours))["results"][20:]
+    expected = feed(stock, calls)["results"][20:]
+    assert (found - expected).norm() < 0.2 * expected.norm()
+
+
+def test_a_patched_update_is_called(device, monkeypatch):
+    _, ours = made(device, "Llama", True)
+    cache = HuggingFaceCache(ours)
+    monkeypatch.setattr(cache, "update", mock.Mock(wraps=cache.update))
+    generate(ours, prompts(device), cache, max_new_tokens=3)
+    assert cache.update.call_count == 6
 
 
 def test_it_grows(device):

@@ -49,6 +49,8 @@ def read_past(cache: Any, attentions: Sequence[Any], tokens: int) -> Past | str 
         if getattr(attention, "layer_idx", None) is None:
             return "it has a cache, but no layer_idx"
         if is_packed and part is own:
+            if type(own).update is not PackedCache.update or "update" in own.__dict__:
+                return _NOT_PLAIN
             continue
         if type(part) is not DynamicCache:
             return f"its cache is a {type(part).__name__}"

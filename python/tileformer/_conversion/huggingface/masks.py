@@ -87,12 +87,10 @@ def create_mask(**arguments: Any) -> Tensor | None:
 
 def _sees_every_key(arguments: dict[str, Any]) -> bool:
     """A lone query, but for a 2-D mask of padding."""
-    function, padding = arguments.get("mask_function"), arguments.get("attention_mask")
-    query, keys, window = (
-        arguments.get("q_offset"),
-        arguments["kv_length"],
-        arguments.get("local_size"),
-    )
+    function = arguments.get("mask_function", masking_utils.causal_mask_function)
+    padding = arguments.get("attention_mask")
+    query, keys = arguments.get("q_offset"), arguments["kv_length"]
+    window = arguments.get("local_size")
     if not isinstance(query, int) or arguments.get("kv_offset", 0) + keys != query + 1:
         return False
     if padding is not None and (padding.dim() != 2 or padding.dtype is not torch.bool):

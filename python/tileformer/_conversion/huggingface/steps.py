@@ -99,10 +99,10 @@ class _PackedStep(Step):
 
     def __init__(self, fused: Layers, x: Tensor, call: Call, others: tuple[Any, ...]) -> None:
         super().__init__(fused, x, call, others)
-        heads, key_heads, size, is_capped = _heads(fused.descriptions[0])
+        heads, key_heads, size = _heads(fused.descriptions[0])
         batch, self.tokens, width = x.shape
         dtype = autocast_dtype(x.device.type) or x.dtype
-        self.rows = Rows(batch, key_heads, size or width // heads, dtype, x.device, not is_capped)
+        self.rows = Rows(batch, key_heads, size or width // heads, dtype, x.device)
         self.mask, self.has_bias = call.unread_mask, fused.masks.general is not None
 
     def _run(self, layer: Layers, x: Tensor, index: int, held: cached.Held | None) -> Tensor:
@@ -119,7 +119,6 @@ class _PackedStep(Step):
 
 
 @untraced
-def _heads(text: str) -> tuple[int, int, int | None, bool]:
+def _heads(text: str) -> tuple[int, int, int | None]:
     attention = attentions(from_text(text))[0]
-    heads = attention.heads
-    return heads, attention.key_heads or heads, attention.head_size, bool(attention.softcap)
+    return attention.heads, attention.key_heads or attention.heads, attention.head_size

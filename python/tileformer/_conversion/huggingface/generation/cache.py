@@ -48,7 +48,7 @@ class _Call:
 
 
 class PackedCache(Cache):
-    layers: list[Layer]  # type: ignore[assignment]
+    layers: list[Layer]
     _call: _Call | None = None
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
@@ -105,15 +105,12 @@ class PackedCache(Cache):
 
     def _create_mask(self, arguments: dict[str, Any], index: int, is_compiled: bool) -> Any:
         """As for "sdpa", but over the new tokens alone where that says it all."""
-        layer, tokens, window = (
-            self.layers[index],
-            arguments["q_length"],
-            arguments.get("local_size"),
-        )
+        layer, tokens = self.layers[index], arguments["q_length"]
+        window: Any = arguments.get("local_size")
         slides = window is not None and layer.positions + tokens > window
         if slides and layer.window is not None:
             raise RuntimeError(
-                f"a HuggingFaceCache that an earlier release saved cannot go past a sliding window "
+                "a HuggingFaceCache that an earlier release saved cannot go past a sliding window "
                 f"of {window} tokens"
             )
         is_known = not slides or any(each.sliding_window == window for each in self.layers)
@@ -144,8 +141,8 @@ class PackedCache(Cache):
     def _allocate(self, arguments: dict[str, Any]) -> None:
         """Ahead of the layers, whose graph that would break. They correct a wrong guess."""
         rows = guess_rows(*map(arguments.__getitem__, ("config", "batch_size", "dtype", "device")))
-        for layer in self.layers if rows is not None else ():
-            if layer.positions == 0:
+        for layer in self.layers:
+            if rows is not None and layer.positions == 0:
                 layer.prepare(rows)
 
     def _switch_attention(self, index: int) -> None:
@@ -171,7 +168,7 @@ class PackedCache(Cache):
         assert call is not None
         k, call.keys = call.keys, None
         batch, heads, tokens, size = k.shape
-        rows = Rows(batch, heads, size, v.dtype, k.device, cap is None and sinks is None)
+        rows = Rows(batch, heads, size, v.dtype, k.device)
         stored, padding = self._admit(call, rows, tokens, mask, bias is not None)
         # Under autocast, a rotary embedding leaves queries and keys in float32.
         q, k, v = (t.transpose(1, 2).to(v.dtype) for t in (q, k, v))
@@ -204,10 +201,6 @@ class PackedCache(Cache):
         if call.start == 0:
             layer.prepare(rows)
         assert layer.cache is not None
-        if not rows.takes_centre and layer.cache._layers[0].format.centre:
-            raise ValueError(
-                "HuggingFaceCache cannot serve a cap or sinks that began after its prompt"
-            )
         return layer.cache, padding
 
     def _leave(self, index: int, tokens: int, padding: Tensor | None) -> None:

@@ -61,7 +61,7 @@ class Layer(CacheLayerMixin):
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         batch, heads, _, size = key_states.shape
-        self._allocate(Rows(batch, heads, size, value_states.dtype, key_states.device, True))
+        self._allocate(Rows(batch, heads, size, value_states.dtype, key_states.device))
 
     def prepare(self, rows: Rows) -> None:
         """One that holds no token."""
@@ -71,8 +71,6 @@ class Layer(CacheLayerMixin):
     def _allocate(self, rows: Rows) -> None:
         dtype = torch.float16 if rows.dtype is torch.float16 else torch.bfloat16
         options: dict[str, Any] = {"dtype": dtype, "device": rows.device, **self.options}
-        if not rows.takes_centre:
-            options["centre"] = False
         self.reset()
         sizes = rows.batch, self.capacity, rows.heads, rows.size
         self.cache = KVCache(1, *sizes, window=self.sliding_window, **options)

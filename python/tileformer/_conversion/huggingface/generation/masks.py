@@ -14,8 +14,9 @@ def is_causal(arguments: dict[str, Any]) -> bool:
     window, padding = arguments.get("local_size"), arguments.get("attention_mask")
     if not arguments.get("allow_is_causal_skip") or (padding is not None and padding.dim() != 2):
         return False
-    is_short = window is None or arguments["kv_length"] <= window
-    return is_short or is_causal_window(arguments["mask_function"], window)
+    if window is None or arguments["kv_length"] <= window:
+        return True
+    return is_causal_window(arguments["mask_function"], window)
 
 
 def check_window(shown: Tensor, tokens: int, window: int) -> None:

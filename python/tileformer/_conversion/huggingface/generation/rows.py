@@ -8,7 +8,6 @@ from torch import Tensor
 from ...._decoding import kv_format
 from ...._decoding.layer_cache import LayerCache
 from ...._runtime.tensors import autocast_dtype
-from ..masks import TYPES_BEYOND_SDPA
 from .masks import fit
 
 
@@ -18,7 +17,6 @@ class Rows(NamedTuple):
     size: int
     dtype: torch.dtype
     device: torch.device
-    takes_centre: bool  # a centre shifts a query's scores, which a cap or a sink would notice
 
 
 def guess_rows(config: Any, batch: int, dtype: torch.dtype, device: torch.device) -> Rows | None:
@@ -30,9 +28,7 @@ def guess_rows(config: Any, batch: int, dtype: torch.dtype, device: torch.device
         return None
     key_heads = first("decoder_attention_heads", "num_key_value_heads") or heads
     size = first("head_dim", "d_kv") or width // heads
-    is_plain = config.model_type not in TYPES_BEYOND_SDPA
-    is_plain = is_plain or getattr(config, "attn_logit_softcapping", 1) is None
-    return Rows(batch, key_heads, size, autocast_dtype(device.type) or dtype, device, is_plain)
+    return Rows(batch, key_heads, size, autocast_dtype(device.type) or dtype, device)
 
 
 def unpack(store: LayerCache, name: str, positions: int, padding: Tensor | None) -> Tensor:

@@ -1,16 +1,16 @@
 """A `HuggingFaceCache` for a model with an encoder, whose layers test for `EncoderDecoderCache`."""
 
-from typing import Any
-
-from transformers.cache_utils import DynamicCache, EncoderDecoderCache
+from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
 
 
 class PackedPair(EncoderDecoderCache):
     """Self-attention's part is packed. The memory's keys and values stay as they are."""
 
-    @property
-    def layers(self) -> list[Any]:  # type: ignore[override]
-        return self.self_attention_cache.layers
+    is_updated: dict[int, bool]
+
+    def __init__(self, packed: Cache) -> None:
+        super().__init__(packed, DynamicCache())
+        self.layers = packed.layers
 
     def check_dynamic_cache(self, method: str) -> None:
         """Both parts have every such method."""

@@ -16,7 +16,8 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 NAME = "tileformer_cache"
-_FIELD = "_attn_implementation_internal"  # the public setter would reach sub-configs too
+# The public setter would reach sub-configs too, and a config's `__setattr__` is slow.
+_FIELD = "_attn_implementation_internal"
 
 
 class _Switch(NamedTuple):
@@ -58,7 +59,7 @@ def begin(config: Any, purpose: object = None) -> None:
     with _lock:
         thread = threading.get_ident()
         _switches[thread] = _Switch(config, _own_implementation(config), purpose, thread)
-        setattr(config, _FIELD, NAME)
+        vars(config)[_FIELD] = NAME
 
 
 def end() -> object:
@@ -75,8 +76,8 @@ def end() -> object:
         if switch is None:
             return None
         is_needed = any(other.config is switch.config for other in _switches.values())
-        if not is_needed and getattr(switch.config, _FIELD) == NAME:
-            setattr(switch.config, _FIELD, switch.own)
+        if not is_needed and vars(switch.config)[_FIELD] == NAME:
+            vars(switch.config)[_FIELD] = switch.own
         return switch.purpose
 
 
