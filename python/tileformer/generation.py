@@ -37,7 +37,7 @@ class HuggingFaceCache(PackedCache):
 
 class _EncoderDecoderCache(PackedPair, HuggingFaceCache):
     def __init__(self, model: PreTrainedModel, capacity: int | None = None, **options: Any) -> None:
-        super().__init__(PackedCache(layers=layers_for(model, capacity, options)))
+        super().__init__(layers_for(model, capacity, options))
 
 
 AttentionInterface.register(switch.NAME, interface.attend)

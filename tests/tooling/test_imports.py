@@ -75,3 +75,18 @@ def test_pytorchs_private_functions_are_named_on_the_lowest_floor_alone():
 
     assert private_names("tileformer._runtime.internals")
     assert [(m, names) for m in FILES if height(m) > 0 and (names := private_names(m))] == []
+
+
+def test_what_registers_the_attention_can_be_imported_first():
+    """Loading transformers' registry imports `attention`, which must not find one half loaded."""
+    first, registry = "tileformer._conversion.huggingface.attention", "transformers.modeling_utils"
+    needed = set(IMPORTS[first])
+    while more := {target for module in needed for target in IMPORTS[module]} - needed:
+        needed |= more
+    assert "tileformer._conversion.huggingface.masks" in needed
+    for module in needed:
+        body = ast.parse(FILES[module].read_bytes()).body
+        lines = [
+            ast.unparse(node) for node in body if isinstance(node, ast.Import | ast.ImportFrom)
+        ]
+        assert not [line for line in lines if registry in line or "PreTrainedModel" in line], module

@@ -38,6 +38,11 @@ def can_read_back(tensor: Tensor) -> bool:
     )
 
 
+def count_edits(tensor: Tensor) -> int:
+    """Those made in place. An inference tensor counts none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def unusual_tensor(tensors: Iterable[Tensor | None]) -> str | None:
     for tensor in tensors:
         if tensor is None:

@@ -28,5 +28,9 @@ def _register_attention() -> None:
 
 
 def offer_attention() -> None:
-    """Makes `attn_implementation="tileformer"` work, whichever package is imported first."""
+    """Makes `attn_implementation="tileformer"` work, whichever package is imported first.
+
+    Importing the registry then imports `attention`. So no file which that imports may import the
+    registry as it loads.
+    """
     after_import(_HOME_OF_THE_REGISTRY, _register_attention)

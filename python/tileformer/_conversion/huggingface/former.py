@@ -7,7 +7,6 @@ import sys
 from typing import Any
 
 from torch import nn
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..._dispatch.patches import unpatched
 from ..._runtime.tracing import untraced
@@ -24,6 +23,8 @@ def function_named(name: str, home: str) -> Any:
     """`home` is the model's file, since each has an "eager" of its own. A user's may have none."""
     if name == "eager":
         return getattr(sys.modules.get(home), "eager_attention_forward", None)
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS  # see `offer_attention`
+
     return ALL_ATTENTION_FUNCTIONS[name]
 
 

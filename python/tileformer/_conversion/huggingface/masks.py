@@ -4,9 +4,9 @@ import functools
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import PreTrainedConfig, masking_utils
-from transformers.modeling_utils import PreTrainedModel
 
 from ..._runtime.tensors import can_read_back
 from ..._runtime.tracing import untraced
@@ -31,7 +31,7 @@ def _has_model_on_the_interface(config_class: type) -> bool:
 
     Such a model would add a bool mask to its scores. A derived config stands for its base's models.
     """
-    pending, models = [PreTrainedModel], []
+    pending, models = [transformers.PreTrainedModel], []
     while pending:
         cls = pending.pop()
         pending += cls.__subclasses__()

@@ -15,6 +15,7 @@ from transformers.masking_utils import sdpa_mask
 from ...._decoding.cache import KVCache
 from ...._runtime.tracing import outside_graph
 from . import masks, switch
+from .callers import calling_module, config_of_mask
 from .layer import Layer
 from .rows import Rows, guess_rows
 
@@ -96,9 +97,9 @@ class PackedCache(Cache):
 
     def _mask_sizes(self, tokens: int, index: int, is_compiled: bool) -> tuple[int, int]:
         length, offset = super().get_mask_sizes(tokens, index)
-        config = switch.config_of_mask()
+        config = config_of_mask()
         is_step = tokens == 1 and length > 1  # whose mask is None, which suits any attention
-        if config is None or (not is_step and _withholds_its_cache(switch.calling_module())):
+        if config is None or (not is_step and _withholds_its_cache(calling_module())):
             return length, offset
         switch.begin(config, (self, index, is_compiled))
         return length, OFFSET
@@ -150,7 +151,7 @@ class PackedCache(Cache):
         if switch.end() is self and call is not None and call.last_layer < index:
             self._undo_call()
             raise RuntimeError(BYPASSED)
-        attention = switch.calling_module()
+        attention = calling_module()
         if attention is None:
             raise NotImplementedError(
                 "only a transformers model's attention can update a HuggingFaceCache, which "

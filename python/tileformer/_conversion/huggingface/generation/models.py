@@ -14,6 +14,8 @@ def layers_for(model: PreTrainedModel, capacity: int | None, options: dict[str, 
         raise TypeError("HuggingFaceCache takes no window: it has the model's")
     KVCache(1, 1, capacity, 1, 1, **{**options, "device": "meta"})  # bad options raise now
     config = model.config.get_text_config(decoder=True)
+    if type(config) is type(model.config):  # a copy may have the class's default count of layers
+        config = model.config
     windows = _windows(config)
     if not (model._supports_sdpa or config.model_type in TYPES_BEYOND_SDPA):  # for its masks
         raise ValueError(f'HuggingFaceCache needs "sdpa", which {type(model).__name__} lacks')

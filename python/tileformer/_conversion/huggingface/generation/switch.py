@@ -6,18 +6,14 @@ there, and the function that is found puts the model's own back. Between calls, 
 trace of a cache, and a cache needs no reference to a model, which a copy or a pickle would break.
 """
 
-import sys
 import threading
-from collections.abc import Iterator
-from types import FrameType
 from typing import Any, NamedTuple
 
-from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from .callers import IMPLEMENTATION
+
 NAME = "tileformer_cache"
-# The public setter would reach sub-configs too, and a config's `__setattr__` is slow.
-_FIELD = "_attn_implementation_internal"
 
 
 class _Switch(NamedTuple):
@@ -59,7 +55,7 @@ def begin(config: Any, purpose: object = None) -> None:
     with _lock:
         thread = threading.get_ident()
         _switches[thread] = _Switch(config, _own_implementation(config), purpose, thread)
-        vars(config)[_FIELD] = NAME
+        vars(config)[IMPLEMENTATION] = NAME
 
 
 def end() -> object:
@@ -76,41 +72,14 @@ def end() -> object:
         if switch is None:
             return None
         is_needed = any(other.config is switch.config for other in _switches.values())
-        if not is_needed and vars(switch.config)[_FIELD] == NAME:
-            vars(switch.config)[_FIELD] = switch.own
+        if not is_needed and vars(switch.config)[IMPLEMENTATION] == NAME:
+            vars(switch.config)[IMPLEMENTATION] = switch.own
         return switch.purpose
 
 
 def _own_implementation(config: Any) -> str | None:
-    name = getattr(config, _FIELD, NAME)
+    name = getattr(config, IMPLEMENTATION, NAME)
     if name != NAME:
         return name
     switches = *_switches.values(), *_in_graph
     return next((switch.own for switch in switches if switch.config is config), NAME)
-
-
-def calling_module() -> nn.Module | None:
-    """The innermost module with a config that has a method running. A cache is not told it."""
-    for frame in _callers():
-        if "self" in frame.f_code.co_varnames + frame.f_code.co_cellvars:
-            module = frame.f_locals.get("self")
-            if isinstance(module, nn.Module) and hasattr(getattr(module, "config", None), _FIELD):
-                return module
-    return None
-
-
-def config_of_mask() -> Any:
-    """That for which transformers is making a mask; or None."""
-    for frame in _callers():
-        if frame.f_globals.get("__name__") == "transformers.masking_utils":
-            config = frame.f_locals.get("config")
-            if hasattr(config, _FIELD):
-                return config
-    return None
-
-
-def _callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1).f_back
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
