@@ -16,6 +16,9 @@ from support.decoding import (
     no_host_sync,
 )
 from tileformer import KVCache
+from tileformer._decoding.kv_format import dequantize
+from tileformer._decoding.long_chunks import attend_to_rows
+from tileformer._decoding.scoring import Scoring
 
 WINDOW, RING = 20, 96
 FORMATS = {"defaults": {}, "16-bit": {"bits": 16}}
@@ -100,6 +103,34 @@ def test_a_long_chunk_past_the_window_runs_on_tiles(options, monkeypatch):
     monkeypatch.setattr("tileformer._C.attend_cache", lambda *_: pytest.fail("not on tiles"))
     scoring = {"softcap": 3.0, "sinks": torch.randn(6, device="cuda")}
     check_calls("cuda", options, [500, 2100], 300, **scoring)
+
+
+@each_format
+@pytest.mark.parametrize("history", ["even", "padded", "truncated", "loaded", "selected"])
+def test_long_chunks_gather_their_rows_unless_the_lengths_are_equal(
+    device, options, history, monkeypatch
+):
+    cache = KVCache(1, 3, 200, 2, 64, device=device, **options)
+    padding = (torch.arange(40) < torch.tensor([[0], [3], [9]])).to(device)
+    is_padded = history not in ("even", "truncated")
+    cache.append(
+        *(x + 0.5 for x in draw_tokens(device, 40)[1:]), padding=padding if is_padded else None
+    )
+    cache.truncate([35, 20, 35] if history == "truncated" else 35)
+    if history == "loaded":
+        state, cache = cache.state_dict(), KVCache(1, 3, 200, 2, 64, device=device, **options)
+        cache.load_state_dict(state)
+    if history == "selected":
+        cache = cache._selected(torch.tensor([2, 1, 0]))
+    chunk, layer = draw_tokens(device, 30), cache._layers[0]
+    decoded = copy.deepcopy(cache).attend(*chunk, softcap=3.0)
+    assert layer.is_even == (history == "even")
+    if device == "cpu":
+        monkeypatch.setattr(
+            "tileformer._C.dequantize_kv", lambda x, *rest: dequantize(x, rest[-1]), raising=False
+        )
+    tiled = attend_to_rows(layer._append(*chunk, None), layer, Scoring(0.125, 3.0))
+    torch.testing.assert_close(tiled.to(decoded.dtype), decoded, atol=0.03, rtol=0.02)
 
 
 def test_a_capacity_limits_the_length_but_not_the_memory(device):

@@ -127,7 +127,7 @@ class LayerCache(LayerStore):
         straight.keys[:, : self.reach], straight.values[:, : self.reach] = held
         straight.lengths.copy_(self.lengths - starts)
         straight.longest, straight.reach = min(self.longest, self.reach), self.reach
-        straight.centres = self.centres
+        straight.centres, straight.is_even = self.centres, self.is_even
         straight.emptiness.settle(False)
         self._append(None, k, v, counts)  # which sets any centres
         if scoring.bias is not None:
@@ -148,7 +148,7 @@ class LayerCache(LayerStore):
             q = kv_format.append(self.stored(), q, k, v, counts, dtype)
         else:
             q = _C.append_kv(self.for_kernels(), q, k, v, counts, dtype)
-        self.count(tokens)
+        self.count(tokens, counts is not None)
         if may_be_first and not is_capturing(self.lengths):  # a capture appends nothing yet
             if counts is None:
                 self.emptiness.settle(False)
@@ -171,7 +171,7 @@ class LayerCache(LayerStore):
             centres = kv_format.noticed_centres(self.stored(), scoring)
             return kv_format.attend(q, *used, scoring, window, self.longest > self.rows, centres)
         if self._prefers_tiles(q.shape, bias):
-            return attend_to_rows(q, self.stored(), self.longest, scoring, window)
+            return attend_to_rows(q, self, scoring)
         if window or softcap or sinks is not None or bias is not None:
             return _C.attend_cache(self.for_kernels(), q, scale, window, softcap, sinks, bias)
         rows = self.keys, self.values

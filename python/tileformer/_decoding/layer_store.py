@@ -63,6 +63,7 @@ class LayerStore:
         self.keys, self.values = self._allocate(self._most_rows() if capacity else _TILE, heads)
         self.longest = 0  # no length is over this, unless a graph has been replayed
         self.dropped = 0  # nor is anything in `oldest` over this
+        self.is_even = True  # every length is known to be `longest`
         self.graphed = False
         self.emptiness = Emptiness()  # kept up only where there are centres to set
         self._derive()
@@ -72,7 +73,8 @@ class LayerStore:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         newer = {"window": None, "oldest": None, "dropped": 0, "emptiness": Emptiness()}
-        self.__dict__.update({**newer, "capacity": state["keys"].size(1), **state})
+        self.__dict__.update(newer, capacity=state["keys"].size(1), is_even=False)
+        self.__dict__.update(state)
         self._derive()
 
     def stored(self) -> Stored:
@@ -122,8 +124,9 @@ class LayerStore:
             return self.rows
         return MOST_TOKENS if self.may_be_replayed() else self.longest
 
-    def count(self, tokens: int) -> None:
+    def count(self, tokens: int, has_padding: bool = False) -> None:
         """After an append."""
+        self.is_even = self.is_even and not has_padding
         self.longest = min(self.longest + tokens, self.room)
 
     def reorder(self, sources: Tensor) -> None:
@@ -135,8 +138,9 @@ class LayerStore:
         new = type(self)(self.format, *sizes, self.device, self.window)
         if new.rows != self.rows:
             new._move(self.rows)
-        new.longest, new.dropped = self.longest, self.dropped
+        new.longest, new.dropped, new.is_even = self.longest, self.dropped, self.is_even
         if self.may_be_replayed():
+            new.is_even = False
             new.longest = new.dropped = int(self.lengths.max())
         sources = sources.to(self.device)
         pairs = zip(new._contents(new.longest), self._contents(new.longest), strict=True)
@@ -190,6 +194,7 @@ class LayerStore:
                 self.emptiness.after_shrinking(self.lengths)
             elif lengths == 0:
                 self.emptiness.settle(True)
+        self.is_even = isinstance(lengths, int) and (self.is_even or lengths == 0)
         if isinstance(lengths, int):
             self.longest, self.dropped = min(self.longest, lengths), min(self.dropped, lengths)
 
@@ -235,6 +240,7 @@ class LayerStore:
         grown = self.lengths + (tokens if padding is None else (~padding).sum(1))
         extremes = torch.stack([*self.lengths.aminmax(), grown.max()])
         shortest, self.longest, needed = extremes.tolist()
+        self.is_even = shortest == self.longest
         self.emptiness.settle(shortest == 0)
         if needed > (limit := min(self.capacity or MOST_TOKENS, MOST_TOKENS)):
             raise RuntimeError(

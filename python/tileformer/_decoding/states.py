@@ -49,6 +49,7 @@ def load_state(layers: Sequence[LayerStore], state: Mapping[str, Any]) -> None:
     for index, layer in enumerate(layers):
         layer.lengths.copy_(state["lengths"][index])
         layer.longest, layer.dropped = longest[index], int(starts[index].max())
+        layer.is_even = False
         if layer.oldest is not None:
             layer.oldest.copy_(starts[index])
         _load_rows(layer, state["keys"][index], state["values"][index])
