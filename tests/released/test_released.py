@@ -155,7 +155,7 @@ def parameters_of(function):
 
 @pytest.mark.parametrize("path", SIGNATURES)
 def test_signatures(path):
-    """A signature may gain keyword-only parameters that have defaults, and nothing else."""
+    """A signature may gain defaults, and keyword-only parameters that have them. Nothing else."""
     module, _, names = path.partition(":")
     found = importlib.import_module(module)
     for name in names.split("."):
@@ -164,5 +164,6 @@ def test_signatures(path):
     if released is None:  # an attribute or a property
         assert not callable(found)
         return
-    kept = [p for p in parameters_of(found) if p in released or p[1] != "KEYWORD_ONLY" or not p[2]]
+    now = [[*p[:2], None] if [*p[:2], None] in released else p for p in parameters_of(found)]
+    kept = [p for p in now if p in released or p[1] != "KEYWORD_ONLY" or not p[2]]
     assert kept == released

@@ -30,8 +30,8 @@ class Held(NamedTuple):
 
 def project(layer: Layers, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The query, key and value, after any norms and rotation: [batch, heads, tokens, size]."""
-    tables = layer.rotation or _NO_ROTATION
-    return _C.project_layer(x, layer.descriptions[0], layer.tensors[0], *tables, autocast_dtype())
+    cos, sin = layer.rotation or _NO_ROTATION
+    return _C.project_layer(x, layer.descriptions[0], layer.tensors[0], cos, sin, autocast_dtype())
 
 
 def finish(layer: Layers, x: Tensor, context: Tensor, held: Held | None = None) -> Tensor:
@@ -47,9 +47,10 @@ def step(layer: Layers, x: Tensor, cache: "_C.CacheLayer", held: Held | None = N
     a float bias on the scores: [1 or batch, 1 or heads, tokens, keys], for every key of the longest
     sequence. The head size is a multiple of 8.
     """
-    text, tensors, tables = layer.descriptions[0], layer.tensors[0], layer.rotation or _NO_ROTATION
+    text, tensors = layer.descriptions[0], layer.tensors[0]
+    cos, sin = layer.rotation or _NO_ROTATION
     bias, memory = layer.masks.general, _memory(layer, held)
-    return _C.step_layer(x, text, tensors, *tables, cache, bias, memory, autocast_dtype())
+    return _C.step_layer(x, text, tensors, cos, sin, cache, bias, memory, autocast_dtype())
 
 
 def _memory(layer: Layers, held: Held | None) -> Any:
