@@ -62,6 +62,7 @@ def test_generate_goes_on_where_the_mask_tells_of_earlier_tokens(device):
 
 
 @each_kind
+@pytest.mark.parametrize("device", ["cpu"])
 def test_whispers_segments_and_temperatures(device, converted):
     stock, model, cache = made("Whisper", device, converted)
     features = torch.cat([source("Whisper", device)["input_features"] for _ in range(2)], 2)

@@ -132,6 +132,43 @@ def test_a_layer_with_other_arguments_checks_for_itself(device):
     assert_close(result, run(stock))
 
 
+@pytest.mark.parametrize("editor", ["hook", "loop"])
+def test_a_mask_that_is_edited_between_layers_is_read_again(device, editor):
+    stock, ours, calls = two_calls(device, num_hidden_layers=3, attn_implementation="eager")
+
+    def hide_a_key(arguments):
+        mask = arguments["attention_mask"]
+        mask[..., 4] = False if mask.dtype is torch.bool else -1e4
+
+    def edit_after_the_first_layer(model):
+        first = model.layers[0]
+        if editor == "hook":
+            model.layers[1].register_forward_pre_hook(
+                lambda _, __, arguments: hide_a_key(arguments), with_kwargs=True
+            )
+        else:
+            model.layers[0] = Editing(first, hide_a_key)
+
+    @torch.no_grad()
+    def run(model):
+        cache = cache_of(model(**calls[0][0], use_cache=True))
+        edit_after_the_first_layer(model)
+        return model(**calls[1][0], **{CACHE: cache})[0]
+
+    assert_close(run(ours), run(stock))
+
+
+class Editing(torch.nn.Module):
+    def __init__(self, layer, edit):
+        super().__init__()
+        self.layer, self.edit = layer, edit
+
+    def forward(self, x, **arguments):
+        output = self.layer(x, **arguments)
+        self.edit(arguments)
+        return output
+
+
 @pytest.mark.parametrize("fails", [False, True])
 @torch.no_grad()
 def test_nothing_keeps_the_cache_alive(device, fails):

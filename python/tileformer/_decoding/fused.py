@@ -96,12 +96,12 @@ def _run_in_graph(
     autocast: torch.dtype | None,
     *others: Any,
 ) -> Tensor:
-    cos, sin, bias, padding, padding_attends, keys, values, *masks, true_keeps = others
+    cos, sin, bias, padding, padding_attends, keys, values, *masks = others
+    memory_padding, memory_general, true_keeps = masks
     rotation = None if cos is None else Rotation(cos, sin)
     layer = Layers([text], [tensors], True, Masks(None, bias, True), kind, None, rotation)
-    held = (
-        None if keys is None else Held(keys, values, Masks(*masks)._replace(true_keeps=true_keeps))
-    )
+    memory_masks = Masks(memory_padding, memory_general, False, true_keeps)
+    held = None if keys is None else Held(keys, values, memory_masks)
     if autocast is autocast_dtype():
         return _run(cache, layer, x, padding, padding_attends, held).contiguous()
     with torch.autocast("cuda", autocast, enabled=autocast is not None):

@@ -7,38 +7,49 @@ or the cache's last layer. Another thread can only displace what is handed on.
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._dispatch.controls import settings
 from ..._dispatch.reading import Reader, at_path, read
+from ..._runtime.tensors import count_edits
+from .lazy_mask import LazyMask, is_unchanged
 from .steps import Step
 
-# By ids. Each step comes with its arguments, which keeps those ids taken.
+# By `_key`. Each step comes with its arguments, which keeps their ids taken.
 _Steps = dict[tuple[Any, ...], tuple[Step, dict[str, Any]]]
-# The last layer's output, layer_idx and reader, and the steps so far.
-_handed: tuple[weakref.ref[Tensor], int, Reader, _Steps] | None = None
+
+
+class _Handed(NamedTuple):
+    """By the layer that ran last."""
+
+    output: weakref.ref[Tensor]
+    layer_idx: int
+    reader: Reader
+    steps: _Steps
+
+
+_handed: _Handed | None = None
 
 
 def resume(layer: Any, x: Tensor, arguments: dict[str, Any]) -> Sequence[Any] | None:
     """The layer's results; or None, if it must check for itself."""
     handed = _handed
-    if handed is None or handed[0]() is not x or torch.is_grad_enabled():
+    if handed is None or handed.output() is not x or torch.is_grad_enabled():
         return None
-    _, earlier, reader, steps = handed
-    reading, tensors = read(layer, reader)
+    reading, tensors = read(layer, handed.reader)
     if isinstance(reading, str):
         return None
-    known = steps.get((id(reading.text), *arguments, *map(id, arguments.values())))
+    known = handed.steps.get(_key(reading.text, arguments))
     if known is None:
         return None
     step, index = known[0], _index(layer)
-    if index <= earlier:  # a loop has come round
+    if index <= handed.layer_idx:  # a loop has come round
         return None
     output = step.run(layer, tensors, x, index)
-    _hand_on(step, output, index, reader, steps)
+    _hand_on(step, output, index, handed.reader, handed.steps)
     return output, *step.others
 
 
@@ -53,15 +64,29 @@ def run(
     """A new step."""
     index = _index(layer)
     output = step.run(layer, tensors, x, index)
-    if not (torch.compiler.is_compiling() or torch.is_grad_enabled() or settings.observer):
-        handed = _handed
-        goes_on = handed is not None and handed[0]() is x and handed[1] < index
-        steps = handed[3] if handed is not None and goes_on else {}
+    if _may_hand_on(layer):
+        handed, steps = _handed, {}
+        if handed is not None and handed.output() is x and handed.layer_idx < index:
+            steps = handed.steps
         if arguments is not None:
-            key = id(step.descriptions[0]), *arguments, *map(id, arguments.values())
-            steps[key] = step, arguments
+            steps[_key(step.descriptions[0], arguments)] = step, arguments
         _hand_on(step, output, index, reader, steps)
     return output, *step.others
+
+
+def _may_hand_on(layer: Any) -> bool:
+    """A hook may change whatever the earlier layers checked."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or settings.observer:
+        return False
+    return not (layer._forward_pre_hooks or layer._forward_hooks)
+
+
+def _key(description: str, arguments: dict[str, Any]) -> tuple[Any, ...]:
+    """Only layers that are alike in every attribute have the very same text."""
+    mask, edits = arguments.get("attention_mask"), 0
+    if isinstance(mask, Tensor):
+        edits = not is_unchanged(mask) if isinstance(mask, LazyMask) else count_edits(mask)
+    return id(description), edits, *arguments, *map(id, arguments.values())
 
 
 def _index(layer: Any) -> int:
@@ -71,7 +96,7 @@ def _index(layer: Any) -> int:
 def _hand_on(step: Step, output: Tensor, index: int, reader: Reader, steps: _Steps) -> None:
     global _handed
     is_last = index + 1 >= len(step.own.layers)
-    _handed = None if is_last else (weakref.ref(output, _forget), index, reader, steps)
+    _handed = None if is_last else _Handed(weakref.ref(output, _forget), index, reader, steps)
 
 
 def _forget(_: object) -> None:

@@ -44,7 +44,8 @@ def make_step(fused: Layers, x: Tensor, call: Call, others: tuple[Any, ...]) -> 
 
 class Step:
     def __init__(self, fused: Layers, x: Tensor, call: Call, others: tuple[Any, ...]) -> None:
-        self.descriptions, self.common = fused.descriptions, fused[2:]
+        self.descriptions = fused.descriptions
+        self.common = fused[2:]  # the fields of `Layers` that follow its tensors
         self.memory, self.others = fused.memory, others  # the results that follow the output
         self.cache, self.own = call.cache, caches.parts(call.cache)[0]
 

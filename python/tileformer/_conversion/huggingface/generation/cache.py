@@ -118,14 +118,9 @@ class PackedCache(Cache):
         if not (is_known and masks.is_causal(arguments)):
             dense = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
             return sdpa_mask(**{**arguments, **dense})
-        batch, shown, new = arguments["batch_size"], arguments.get("attention_mask"), None
+        shown = arguments.get("attention_mask")
         shown = None if shown is None else masks.fit(shown, layer.positions + tokens)
-        if not layer.hides_just_its_own(batch, shown):  # most steps do, with one host sync at most
-            padding = None if shown is None else ~shown.expand(batch, -1)
-            held = None if padding is None else padding[:, : layer.positions]
-            self._check_held_tokens(layer, batch, held)
-            if padding is not None and padding[:, layer.positions :].any():
-                new = padding[:, layer.positions :]
+        new = self._read_shown(layer, arguments["batch_size"], shown)
         if slides and shown is not None and (new is not None or layer.has_gaps()):
             masks.check_window(shown, tokens, window)
         mask = None if new is None else (~new)[:, None, None].expand(-1, 1, tokens, -1).tril()
@@ -139,9 +134,17 @@ class PackedCache(Cache):
             self._allocate(arguments)
         return mask
 
+    def _read_shown(self, layer: Layer, batch: int, shown: Tensor | None) -> Tensor | None:
+        """Checks a 2-D mask against the held tokens. Returns the new ones' padding, if any."""
+        if layer.hides_just_its_own(batch, shown):  # most steps do, with one host sync at most
+            return None
+        padding, held = None if shown is None else ~shown.expand(batch, -1), layer.positions
+        self._check_held_tokens(layer, batch, None if padding is None else padding[:, :held])
+        return padding[:, held:] if padding is not None and padding[:, held:].any() else None
+
     def _allocate(self, arguments: dict[str, Any]) -> None:
         """Ahead of the layers, whose graph that would break. They correct a wrong guess."""
-        rows = guess_rows(*map(arguments.__getitem__, ("config", "batch_size", "dtype", "device")))
+        rows = guess_rows(*(arguments[n] for n in ("config", "batch_size", "dtype", "device")))
         for layer in self.layers:
             if rows is not None and layer.positions == 0:
                 layer.prepare(rows)
