@@ -18,7 +18,7 @@ from .._blocks.description import (
     to_text,
 )
 from .._runtime import extension
-from .._runtime.internals import member
+from .._runtime.internals import is_jit_tracing, member
 from .._runtime.tensors import unusual_tensor
 from .._runtime.tracing import as_constant
 
@@ -45,7 +45,7 @@ _readings: dict[object, tuple[Reading | str, Callable[[Any], Sequence[Tensor]]]]
 def read(layer: nn.Module, reader: Reader) -> tuple[Reading | str, Sequence[Tensor]]:
     """With the description's tensors. Layers that are alike get the very same `Reading`."""
     # A compiled graph guards what is read. A trace records it, and must be the same each time.
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not extension.RECORD:
+    if torch.compiler.is_compiling() or is_jit_tracing() or not extension.RECORD:
         return _read_afresh(layer, reader)
     fingerprint, found = _C.fingerprint(layer)
     if known := _readings.get((fingerprint, reader)):

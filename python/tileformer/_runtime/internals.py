@@ -34,6 +34,7 @@ function_modes = torch.overrides._get_current_function_mode_stack
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 has_functorch_transform = torch._C._are_functorch_transforms_active
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+is_jit_tracing = torch._C._is_tracing
 never_compiled = torch._disable_dynamo
 safe_softmax = torch.ops.aten._safe_softmax  # which gives zeros for a row that is wholly masked
 softmax_backward = torch._softmax_backward_data

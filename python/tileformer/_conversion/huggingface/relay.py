@@ -7,7 +7,7 @@ or the cache's last layer. Another thread can only displace what is handed on.
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,34 +22,27 @@ from .steps import Step
 _Steps = dict[tuple[Any, ...], tuple[Step, dict[str, Any]]]
 
 
-class _Handed(NamedTuple):
-    """By the layer that ran last."""
-
-    output: weakref.ref[Tensor]
-    layer_idx: int
-    reader: Reader
-    steps: _Steps
-
-
-_handed: _Handed | None = None
+# By the layer that ran last: its output, its index, its reader, and the steps so far.
+_handed: tuple[weakref.ref[Tensor], int, Reader, _Steps] | None = None
 
 
 def resume(layer: Any, x: Tensor, arguments: dict[str, Any]) -> Sequence[Any] | None:
     """The layer's results; or None, if it must check for itself."""
     handed = _handed
-    if handed is None or handed.output() is not x or torch.is_grad_enabled():
+    if handed is None or handed[0]() is not x or torch.is_grad_enabled():
         return None
-    reading, tensors = read(layer, handed.reader)
+    _, last_index, reader, steps = handed
+    reading, tensors = read(layer, reader)
     if isinstance(reading, str):
         return None
-    known = handed.steps.get(_key(reading.text, arguments))
+    known = steps.get(_key(reading.text, arguments))
     if known is None:
         return None
     step, index = known[0], _index(layer)
-    if index <= handed.layer_idx:  # a loop has come round
+    if index <= last_index:  # a loop has come round
         return None
     output = step.run(layer, tensors, x, index)
-    _hand_on(step, output, index, handed.reader, handed.steps)
+    _hand_on(step, output, index, reader, steps)
     return output, *step.others
 
 
@@ -66,8 +59,9 @@ def run(
     output = step.run(layer, tensors, x, index)
     if _may_hand_on(layer):
         handed, steps = _handed, {}
-        if handed is not None and handed.output() is x and handed.layer_idx < index:
-            steps = handed.steps
+        if handed is not None:
+            last_output, last_index, _, earlier = handed
+            steps = earlier if last_output() is x and last_index < index else {}
         if arguments is not None:
             steps[_key(step.descriptions[0], arguments)] = step, arguments
         _hand_on(step, output, index, reader, steps)
@@ -96,7 +90,7 @@ def _index(layer: Any) -> int:
 def _hand_on(step: Step, output: Tensor, index: int, reader: Reader, steps: _Steps) -> None:
     global _handed
     is_last = index + 1 >= len(step.own.layers)
-    _handed = None if is_last else _Handed(weakref.ref(output, _forget), index, reader, steps)
+    _handed = None if is_last else (weakref.ref(output, _forget), index, reader, steps)
 
 
 def _forget(_: object) -> None:

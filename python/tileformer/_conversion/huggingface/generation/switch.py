@@ -55,7 +55,7 @@ def begin(config: Any, purpose: object = None) -> None:
     with _lock:
         thread = threading.get_ident()
         _switches[thread] = _Switch(config, _own_implementation(config), purpose, thread)
-        vars(config)[IMPLEMENTATION] = NAME
+        _state(config)[IMPLEMENTATION] = NAME
 
 
 def end() -> object:
@@ -72,9 +72,14 @@ def end() -> object:
         if switch is None:
             return None
         is_needed = any(other.config is switch.config for other in _switches.values())
-        if not is_needed and vars(switch.config)[IMPLEMENTATION] == NAME:
-            vars(switch.config)[IMPLEMENTATION] = switch.own
+        if not is_needed and (state := _state(switch.config))[IMPLEMENTATION] == NAME:
+            state[IMPLEMENTATION] = switch.own
         return switch.purpose
+
+
+def _state(config: Any) -> dict[str, Any]:
+    """`vars`, without a config's own look-up of attributes, which is slow."""
+    return object.__getattribute__(config, "__dict__")
 
 
 def _own_implementation(config: Any) -> str | None:
