@@ -63,10 +63,10 @@ def table(lines: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _is_a_stack(module: nn.Module) -> bool:
-    """Which makes no choice of its own."""
+def _makes_no_choice(module: nn.Module) -> bool:
+    """A stack, or a module that runs none of the kernels."""
     has_layers = any(isinstance(child, nn.ModuleList) for child in module.children())
-    return has_layers or isinstance(module, nn.Transformer)
+    return has_layers or isinstance(module, nn.Transformer) or hasattr(module, "_has_no_path")
 
 
 def _rows(model: nn.Module, choices: dict[int, Choice]) -> Iterator[Row]:
@@ -80,7 +80,7 @@ def _rows(model: nn.Module, choices: dict[int, Choice]) -> Iterator[Row]:
             if not isinstance(module, (nn.MultiheadAttention, nn.LayerNorm, nn.RMSNorm)):
                 return None
             reason = why_not_converted(module, classes)
-        elif "forward" in vars(module) and not _is_a_stack(module):
+        elif "forward" in vars(module) and not _makes_no_choice(module):
             reason = f"tileformer's forward was not reached, and {HIDDEN}"
         else:
             return None

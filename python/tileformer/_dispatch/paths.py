@@ -39,6 +39,17 @@ class AttentionCall(NamedTuple):
     only_for_tiles: str | None = None  # a feature that materialised attention has not
 
 
+def is_ordinary(input: Tensor, others: Sequence[Tensor | None]) -> bool:
+    """An eager call on plain tensors, on a GPU that has kernels, with nothing watching."""
+    # Asking one thing after another would cost the host more than a small kernel's launch.
+    return (
+        not (settings.stock_only or torch.compiler.is_compiling())
+        and input.is_cuda
+        and extension.missing_kernels(input.get_device()) is None
+        and _C.is_ordinary(input, others)
+    )
+
+
 def choose(
     input: Tensor,
     others: Sequence[Tensor | None] = (),
@@ -54,16 +65,10 @@ def choose(
     `others` are the call's remaining tensors. `unfused_because` is what keeps a layer from fusing,
     and `stock_because` what intercepts a function that the kernels would stand in for.
     """
-    # Asking one thing after another would cost the host more than a small kernel's launch.
-    is_ordinary = (
-        not (stock_because or settings.stock_only or torch.compiler.is_compiling())
-        and input.is_cuda
-        and extension.missing_kernels(input.get_device()) is None
-        and _C.is_ordinary(input, others)
-    )
-    if is_ordinary and attention is None and unfused_because is None and settings.observer is None:
+    is_clear = not stock_because and is_ordinary(input, others)
+    if is_clear and attention is None and unfused_because is None and settings.observer is None:
         return _SERVED if path == _SERVED.path else _SERVED._replace(path=path)
-    obstacle = None if is_ordinary else _obstacle(input, others, stock_because)
+    obstacle = None if is_clear else _obstacle(input, others, stock_because)
     if obstacle is not None:
         reason, unasked = obstacle
         _depart(f"using stock PyTorch, because {reason}", unasked=unasked)

@@ -14,6 +14,7 @@ from .generation import switch
 from .heads import what_it_reads
 from .layer import PLAIN_ATTENTION, Layer
 from .reader import describe
+from .rotary import RotaryEmbedding
 
 _OUR_NAMES = NAME, switch.NAME  # the latter is in what 0.1.0 pickled after a HuggingFaceCache
 
@@ -30,6 +31,7 @@ def convert(model: nn.Module) -> list[nn.Module]:
         if type(module) in classes
         and not _is_an_encoder_that_decodes(module, classes[type(module)])
         and not change_class(module, classes[type(module)])
+        and not isinstance(module, RotaryEmbedding)  # whose tables the layers take all the same
     ]
     switched, kept = [], {id(a.config) for a in _decoding(model) if _needs_masks_of_sdpa(a)}
     for attention in (found for layer in _layers(model) for found in _attentions(layer)):

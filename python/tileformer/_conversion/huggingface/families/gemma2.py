@@ -4,7 +4,10 @@ from transformers.models.gemma2 import modeling_gemma2 as gemma2
 
 from ..layer import Layer
 from ..norm import OffsetRMSNorm
+from ..rotary import rotary_class
 from .shared import GEMMA_ATTENDS, GEMMA_FEEDS, like_llama
+
+Gemma2RotaryEmbedding = rotary_class(gemma2, "Gemma2RotaryEmbedding", __name__)
 
 
 class Gemma2RMSNorm(OffsetRMSNorm, gemma2.Gemma2RMSNorm):

@@ -4,7 +4,10 @@ from transformers.models.gemma3 import modeling_gemma3 as gemma3
 
 from ..layer import Layer
 from ..norm import OffsetRMSNorm
+from ..rotary import rotary_class
 from .shared import GEMMA_ATTENDS, GEMMA_FEEDS, HEAD_NORMS, like_llama
+
+Gemma3RotaryEmbedding = rotary_class(gemma3, "Gemma3RotaryEmbedding", __name__)
 
 
 class Gemma3RMSNorm(OffsetRMSNorm, gemma3.Gemma3RMSNorm):

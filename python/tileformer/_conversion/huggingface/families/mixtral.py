@@ -4,7 +4,10 @@ from transformers.models.mixtral import modeling_mixtral as mixtral
 
 from ..layer import Layer
 from ..norm import RMSNorm
+from ..rotary import rotary_class
 from .shared import like_llama
+
+MixtralRotaryEmbedding = rotary_class(mixtral, "MixtralRotaryEmbedding", __name__)
 
 
 class MixtralRMSNorm(RMSNorm, mixtral.MixtralRMSNorm):

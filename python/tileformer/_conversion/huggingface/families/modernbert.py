@@ -4,12 +4,15 @@ from transformers.models.modernbert import modeling_modernbert as modernbert
 
 from ..family import Attends, Family, Feeds, Join
 from ..layer import Layer
+from ..rotary import rotary_class
 from .shared import sized
 
 _TINY = {
     **{"num_hidden_layers": 2, "local_attention": 2, "norm_eps": 0.1, "attention_dropout": 0.5},
     **dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias"), True),
 }
+
+ModernBertRotaryEmbedding = rotary_class(modernbert, "ModernBertRotaryEmbedding", __name__)
 
 
 class ModernBertEncoderLayer(Layer, modernbert.ModernBertEncoderLayer):

@@ -5,6 +5,7 @@ from transformers.models.phi3 import modeling_phi3 as phi3
 from ..family import Join
 from ..layer import Layer
 from ..norm import RMSNorm
+from ..rotary import rotary_class
 from .shared import LLAMA_ATTENDS, LLAMA_FEEDS, like_llama
 
 _ATTENDS = LLAMA_ATTENDS._replace(
@@ -17,6 +18,8 @@ _FEEDS = LLAMA_FEEDS._replace(
     activation="mlp.activation_fn",
     join=Join("post_attention_layernorm", "resid_mlp_dropout"),
 )
+
+Phi3RotaryEmbedding = rotary_class(phi3, "Phi3RotaryEmbedding", __name__)
 
 
 class Phi3RMSNorm(RMSNorm, phi3.Phi3RMSNorm):

@@ -4,7 +4,10 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from ..layer import Layer
 from ..norm import RMSNorm
+from ..rotary import rotary_class
 from .shared import HEAD_NORMS, LLAMA_ATTENDS, like_llama
+
+Qwen3RotaryEmbedding = rotary_class(qwen3, "Qwen3RotaryEmbedding", __name__)
 
 
 class Qwen3RMSNorm(RMSNorm, qwen3.Qwen3RMSNorm):

@@ -4,7 +4,10 @@ from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen3_moe
 
 from ..layer import Layer
 from ..norm import RMSNorm
+from ..rotary import rotary_class
 from .shared import HEAD_NORMS, LLAMA_ATTENDS, like_llama
+
+Qwen3MoeRotaryEmbedding = rotary_class(qwen3_moe, "Qwen3MoeRotaryEmbedding", __name__)
 
 
 class Qwen3MoeRMSNorm(RMSNorm, qwen3_moe.Qwen3MoeRMSNorm):
