@@ -33,7 +33,7 @@ void bind_options(py::module_& module) {
       .def_readonly("longest_query", &AttentionOptions::longest_query)
       .def_readonly("longest_key", &AttentionOptions::longest_key);
   py::class_<CacheLayer>(module, "CacheLayer")
-      .def(py::init<Tensor, Tensor, Tensor, Tensor, MaybeTensor, int, bool>());
+      .def(py::init<Tensor, Tensor, Tensor, Tensor, MaybeTensor, int, bool, bool>());
   py::class_<PackingPlan>(module, "PackingPlan")
       .def_readonly("ranks", &PackingPlan::ranks)
       .def_readonly("first_rows", &PackingPlan::first_rows)
@@ -55,6 +55,7 @@ void bind_ops(py::module_& module) {
   bind("activation_backward", activation_backward);
   bind("append_kv", append_kv);
   bind("as_input", as_input);
+  bind("attend_cache", attend_cache);
   bind("attention", attention);
   bind("attention_forward", attention_forward);
   bind("attention_backward", attention_backward);

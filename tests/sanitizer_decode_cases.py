@@ -2,7 +2,7 @@
 
 import torch
 
-from tileformer import KVCache, functional
+from tileformer import KVCache, TransformerBlock, functional
 
 
 def draw(*shape):
@@ -31,4 +31,16 @@ def decode_cases():
         cache.append(draw(2, 17, 3, 64), draw(2, 17, 3, 64))
         padding = torch.tensor([[False, True, False, False], [False] * 4]).cuda()
         cache.attend(draw(2, 4, 6, 64), draw(2, 4, 3, 64), draw(2, 4, 3, 64), padding=padding)
+    few_token_cases()
     torch.cuda.synchronize()
+
+
+@torch.no_grad()
+def few_token_cases():
+    """One token and several tiles of them, ragged tiles, several panels, and a ring."""
+    for batch, heads, size, hidden, bits in ((1, 3, 24, 104, 4), (35, 2, 96, 2312, 16)):
+        options = {"kv_heads": 1, "qk_norm": True, "bias": True, "window": 5}
+        block = TransformerBlock(heads * size, heads, hidden, **options).bfloat16().cuda()
+        cache = KVCache.for_model(block, batch, bits=bits)
+        for tokens in (100, 1, 1):
+            block(draw(batch, tokens, heads * size), cache=cache)

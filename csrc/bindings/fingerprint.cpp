@@ -114,6 +114,7 @@ class Walk {
   void add_member(PyObject* name, PyObject* value) {
     if (add_plain(value)) return;
     add_class(value);
+    if (add_partial(value)) return;
     // Not `isinstance`, which asks any other object for its `__class__`.
     if (!PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(THPVariableClass)))
       return add(reinterpret_cast<uintptr_t>(value));
@@ -126,6 +127,18 @@ class Walk {
     add(tensor.requires_grad() ? 1 : 0);
     if (!is_strided) return;
     for (const int64_t size : tensor.sizes()) add(size);
+  }
+
+  // Each of transformers' tanh GELUs has one of its own, and their layers are alike all the same.
+  bool add_partial(PyObject* value) {
+    static const py::handle kPartial =
+        py::object(py::module_::import("functools").attr("partial")).release();
+    if (reinterpret_cast<PyObject*>(Py_TYPE(value)) != kPartial.ptr()) return false;
+    const py::handle partial(value);
+    add(reinterpret_cast<uintptr_t>(partial.attr("func").ptr()));
+    add_plain(partial.attr("args").ptr());
+    add_entries(partial.attr("keywords").ptr(), &Walk::add_item);
+    return true;
   }
 
   bool add_scalar(PyObject* value) {

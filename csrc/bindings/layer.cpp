@@ -11,6 +11,7 @@
 #include "layer/saved.h"
 #include "ops/gradients.h"
 #include "ops/layer/autograd.h"
+#include "ops/layer/cached.h"
 
 namespace tileformer {
 namespace {
@@ -57,6 +58,15 @@ Problem problem_of(std::string_view description, const std::array<int64_t, 4>& s
   return problem;
 }
 
+// A whole layer gets a cache of so many rows, whose heads have 128 elements.
+Plan plan_cached(Problem problem, Part part, int64_t capacity, int groups) {
+  problem.part = part;
+  problem.context_dtype = problem.branch_dtype();
+  if (part == Part::kWhole)
+    problem.cache = {.format = {128, groups}, .capacity = capacity, .centres = groups > 0};
+  return plan_forward(problem, false);
+}
+
 template <size_t kBits>
 std::vector<int> members(const std::bitset<kBits>& set) {
   std::vector<int> indices;
@@ -76,6 +86,7 @@ void bind_plans(py::module_& module) {
              return std::tuple(size.fixed, size.for_each_token, size.for_each_score);
            })
       .def("plan_forward", plan_forward)
+      .def("plan_cached", plan_cached)
       .def("plan_backward",
            [](const Problem& problem, const std::vector<bool>& by_argument, bool spends_saved) {
              Wanted wanted = Wanted::of(by_argument, spends_saved);
@@ -132,6 +143,11 @@ void bind_layer(py::module_& module) {
 
   const py::call_guard<py::gil_scoped_release> unlocked;
   module.def("run_layers", run_layers, unlocked);
+  py::class_<HeldMemory>(module, "HeldMemory")
+      .def(py::init<Tensor, Tensor, MaybeTensor, MaybeTensor, bool, AttentionKind>());
+  module.def("project_layer", project_layer, unlocked);
+  module.def("finish_layer", finish_layer, unlocked);
+  module.def("step_layer", step_layer, unlocked);
   // The two passes by themselves, for a graph that draws the seed and records the gradient itself.
   module.def(
       "layer_forward",

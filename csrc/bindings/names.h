@@ -9,7 +9,7 @@
 
 #include "common/activation.h"
 #include "common/norm_kind.h"
-#include "layer/steps/attention.h"
+#include "layer/problem.h"
 
 namespace tileformer {
 
@@ -21,6 +21,7 @@ constexpr auto names_of(NormKind /*tag*/) { return std::array{"layer", "rms", "n
 constexpr auto names_of(layer::AttentionKind /*tag*/) {
   return std::array{"materialised", "portable", "hopper"};
 }
+constexpr auto names_of(layer::Part /*tag*/) { return std::array{"whole", "before", "after"}; }
 constexpr auto names_of(layer::Allocation::Kind /*tag*/) {
   return std::array{"given", "spent", "result", "scratch"};
 }
@@ -55,6 +56,8 @@ struct type_caster<tileformer::NormKind> : NameCaster<tileformer::NormKind> {};
 template <>
 struct type_caster<tileformer::layer::AttentionKind>
     : NameCaster<tileformer::layer::AttentionKind> {};
+template <>
+struct type_caster<tileformer::layer::Part> : NameCaster<tileformer::layer::Part> {};
 template <>
 struct type_caster<tileformer::layer::Allocation::Kind>
     : NameCaster<tileformer::layer::Allocation::Kind> {};

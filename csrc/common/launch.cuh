@@ -13,16 +13,18 @@ struct LaunchShape {
   dim3 grid;
   dim3 block;
   int shared_bytes = 0;
+  unsigned cluster = 1;  // more only for a kernel that waits by itself
 };
 
-// Every kernel calls this before it touches global memory.
+// Every kernel calls this before it touches global memory that an earlier one may be using.
 __device__ __forceinline__ void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// Lets the next kernel start, as far as its own await_earlier_kernels.
+// Lets the next kernel start, as far as its own await_earlier_kernels. The first kernel of a plan
+// must have waited first: see ProjectionParams.
 __device__ __forceinline__ void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -46,10 +48,13 @@ void launch_kernel(const char* name, void (*kernel)(Parameters...), LaunchShape 
   if (shape.grid.x == 0) return;
   const auto* const entry = reinterpret_cast<const void*>(kernel);
   allow_shared_bytes(name, entry, shape.shared_bytes);
-  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {shape.cluster, 1, 1};
+  const unsigned count = !waits_by_itself(name, entry) ? 0 : shape.cluster > 1 ? 2 : 1;
   const cudaLaunchConfig_t config{shape.grid, shape.block, static_cast<size_t>(shape.shared_bytes),
-                                  stream,     &overlap,    waits_by_itself(name, entry) ? 1U : 0U};
+                                  stream,     attributes,  count};
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), name);
 }
 

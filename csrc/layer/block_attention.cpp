@@ -7,10 +7,52 @@
 
 namespace tileformer::layer {
 
+Scores scores_of(Planner& planner, const Problem& problem, int block) {
+  const Attention& attention = *problem.description->blocks[block].attention();
+  const Side side = side_of(problem.description->blocks[block]);
+  const Tokens& keys = problem.sides.at(side);
+  const int64_t head_size = problem.inner_widths.at(block) / attention.heads;
+  Scores scores{.kind = problem.attention,
+                .batch = problem.batch,
+                .heads = attention.heads,
+                .queries = problem.sides[kOwn].length,
+                .keys = keys.length,
+                .scale = attention.scale.value_or(1 / std::sqrt(static_cast<double>(head_size))),
+                .band = {attention.window.left, keys.causal ? 0 : attention.window.right},
+                .softcap = attention.softcap};
+  for (int m = 0; m < kMaskCount; ++m) {
+    if (const auto& layout = keys.masks.at(m))
+      scores.masks.at(m) = {planner.opaque("mask", mask_tag(side, m)), *layout};
+  }
+  if (!problem.packed) return scores;
+  scores.query_starts = scores.key_starts = planner.opaque("starts", tag_for(kStarts, kOwn));
+  if (side != kOwn) scores.key_starts = planner.opaque("starts", tag_for(kStarts, side));
+  return scores;
+}
+
+HeadSteps head_steps_of(Planner& planner, const Problem& problem, int block, const Outputs& outputs,
+                        const std::vector<NormOperands>& norms) {
+  const Attention& attention = *problem.description->blocks[block].attention();
+  HeadSteps steps{.head_size = problem.inner_widths.at(block) / attention.heads};
+  if (attention.rotates) {
+    const auto& [rows, size, dtype] = problem.rotation;
+    steps.cosines = planner.given("cosines", kCosines, rows, size, dtype);
+    steps.sines = planner.given("sines", kSines, rows, size, dtype);
+  }
+  for (int share = outputs.first; share < outputs.first + outputs.count; ++share) {
+    HeadSteps::Run& run = steps.runs.emplace_back();
+    run.heads = share == 0 ? attention.heads : attention.key_heads;
+    run.rotates = attention.rotates && share < 2;
+    if (share < std::ssize(norms)) run.norm = norms[share];
+  }
+  return steps;
+}
+
 BlockAttention::BlockAttention(Planner& planner, const Problem& problem, int block,
                                const BlockOperands& operands, const SavedBlock& saved)
     : planner_(planner),
       problem_(problem),
+      block_(block),
       attention_(*problem.description->blocks[block].attention()),
       operands_(operands),
       saved_(saved),
@@ -18,37 +60,12 @@ BlockAttention::BlockAttention(Planner& planner, const Problem& problem, int blo
       outputs_(outputs_of(problem.description->blocks[block])),
       keys_side_(outputs_.back().side),
       width_(problem.inner_widths.at(block)),
-      dtype_(problem.branch_dtype()) {
+      dtype_(problem.branch_dtype()),
+      scores_(scores_of(planner, problem, block)) {
   require(
       problem.is_tiled() || (attention_.key_heads == attention_.heads && attention_.softcap == 0),
       "only tiled attention has fewer key heads, or a cap");
-  const int64_t head_size = width_ / attention_.heads;
-  const Tokens& keys = problem.sides.at(keys_side_);
-  scores_ = {.kind = problem.attention,
-             .batch = problem.batch,
-             .heads = attention_.heads,
-             .queries = problem.sides[kOwn].length,
-             .keys = keys.length,
-             .scale = attention_.scale.value_or(1 / std::sqrt(static_cast<double>(head_size))),
-             .band = {attention_.window.left, keys.causal ? 0 : attention_.window.right},
-             .dropout = operands.inner.dropout,
-             .softcap = attention_.softcap};
-  if (attention_.rotates) {
-    const auto& [rows, size, dtype] = problem.rotation;
-    cosines_ = planner.given("cosines", kCosines, rows, size, dtype);
-    sines_ = planner.given("sines", kSines, rows, size, dtype);
-  }
-  // The plan never looks into these, so it need not know their sizes.
-  const auto given = [&](const char* name, int tag) {
-    return planner.given(name, tag, 0, 0, DType::kFloat32);
-  };
-  for (int m = 0; m < kMaskCount; ++m) {
-    if (const auto& layout = keys.masks.at(m))
-      scores_.masks.at(m) = {given("mask", mask_tag(keys_side_, m)), *layout};
-  }
-  if (!problem.packed) return;
-  scores_.query_starts = scores_.key_starts = given("starts", tag_for(kStarts, kOwn));
-  if (keys_side_ != kOwn) scores_.key_starts = given("starts", tag_for(kStarts, keys_side_));
+  scores_.dropout = operands.inner.dropout;
 }
 
 void BlockAttention::project(int index, const Buffer& input, const Buffer& returned,
@@ -84,15 +101,7 @@ void BlockAttention::take(int index, const Buffer& by_token, const Buffer& by_he
 }
 
 HeadSteps BlockAttention::head_steps(int index) const {
-  const Outputs& outputs = outputs_.at(index);
-  HeadSteps steps{width_ / scores_.heads, cosines_, sines_, {}};
-  for (int share = outputs.first; share < outputs.first + outputs.count; ++share) {
-    HeadSteps::Run& run = steps.runs.emplace_back();
-    run.heads = share == 0 ? attention_.heads : attention_.key_heads;
-    run.rotates = attention_.rotates && share < 2;
-    if (share < std::ssize(operands_.head_norms)) run.norm = operands_.head_norms[share];
-  }
-  return steps;
+  return head_steps_of(planner_, problem_, block_, outputs_.at(index), operands_.head_norms);
 }
 
 Attended BlockAttention::attend(Attended saved, bool for_backward) {

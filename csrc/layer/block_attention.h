@@ -15,6 +15,11 @@ struct Attended {
   Buffer dropped_probs;
 };
 
+// Without dropout. Both declare the given buffers that they name.
+Scores scores_of(Planner& planner, const Problem& problem, int block);
+HeadSteps head_steps_of(Planner& planner, const Problem& problem, int block, const Outputs& outputs,
+                        const std::vector<NormOperands>& norms);
+
 class BlockAttention {
  public:
   BlockAttention(Planner& planner, const Problem& problem, int block, const BlockOperands& operands,
@@ -53,6 +58,7 @@ class BlockAttention {
 
   Planner& planner_;
   const Problem& problem_;
+  int block_;
   const Attention& attention_;
   const BlockOperands& operands_;
   const SavedBlock& saved_;
@@ -63,8 +69,6 @@ class BlockAttention {
   DType dtype_;
   Scores scores_;
   Projected projected_;
-  Buffer cosines_;
-  Buffer sines_;
 };
 
 }  // namespace tileformer::layer

@@ -2,6 +2,7 @@
 // to the norm that follows, or in a pre-norm layer to that GEMM's epilogue where that is faster.
 // Otherwise a scaled branch has a pass of its own for them.
 #include "layer/block_attention.h"
+#include "layer/cached_attention.h"
 #include "layer/pass.h"
 
 namespace tileformer::layer {
@@ -14,7 +15,10 @@ class Forward : Pass {
   Plan plan() && {
     const Buffer input =
         planner_.given("input", kInput, problem_.tokens(), problem_.width, problem_.input_dtype());
-    output_ = planner_.result("output", kOutput, problem_.tokens(), problem_.width, stream_dtype_);
+    const bool only_projects = problem_.part == Part::kBeforeAttention;
+    if (!only_projects)
+      output_ =
+          planner_.result("output", kOutput, problem_.tokens(), problem_.width, stream_dtype_);
     if (saves_) saved_ = declare_saved(planner_, problem_, Allocation::Kind::kResult, input);
     const Buffer copy = saves_input_itself(problem_) ? Buffer()
                         : layer_.norm_first          ? saved_[0].norm_input
@@ -27,7 +31,13 @@ class Forward : Pass {
         share_input ? operand : to_stream.of(input, layer_.norm_first ? copy : Buffer());
     to_stream.finish();
     prepare_operands(to_branch, nullptr);
-    layer_.norm_first ? norms_before(stream) : norms_after(stream, operand);
+    if (only_projects) {
+      const Buffer keys = planner_.result("keys", kKeys, problem_.tokens(),
+                                          problem_.shares_of(0).total(), branch_dtype_);
+      project_own(0, layer_.norm_first ? normalised(0, {.stream = stream}) : operand, keys);
+    } else {
+      layer_.norm_first ? norms_before(stream) : norms_after(stream, operand);
+    }
     return finish(saves_);
   }
 
@@ -65,7 +75,7 @@ class Forward : Pass {
   void norms_before(Buffer stream) {
     std::optional<Branch> earlier;
     for (int block = 0; block < block_count(); ++block) {
-      NormStep step = norm_of(block, {.stream = stream});
+      NormStep step{.stream = stream};
       if (earlier) {
         const Buffer sum = stream_rows("stream", saved_.at(block).norm_input);
         // A norm that is given the sum reads no branch, and writes no sum.
@@ -83,9 +93,8 @@ class Forward : Pass {
         }
         stream = sum;
       }
-      step.y_as_branch = branch_rows("branch input", saved_.at(block).branch_input);
-      normalise(planner_, step);
-      earlier = branch(block, step.y_as_branch);
+      const bool is_done = block == 0 && problem_.part == Part::kAfterAttention;
+      earlier = branch(block, is_done ? Buffer() : normalised(block, step));
     }
     if (!earlier || try_join_in_gemm(*earlier, stream, output_,
                                      size_of(branch_dtype_) + 2 * size_of(stream_dtype_)))
@@ -97,6 +106,13 @@ class Forward : Pass {
     inputs.weights = operands_.at(block).norm.weights;
     inputs.statistics = saved_.at(block).norm_statistics;
     return inputs;
+  }
+
+  // A pre-norm branch's input.
+  Buffer normalised(int block, NormStep inputs) {
+    inputs.y_as_branch = branch_rows("branch input", saved_.at(block).branch_input);
+    normalise(planner_, norm_of(block, inputs));
+    return inputs.y_as_branch;
   }
 
   void add_join(NormStep& step, const Branch& branch) {
@@ -122,16 +138,17 @@ class Forward : Pass {
     const Buffer product = branch_rows("branch", saved_.at(branch.block).branch);
     apply_linear(planner_, operands_.at(branch.block).last, branch.last_input, product);
     if (!layer_.blocks[branch.block].output_norm) return product;
-    const Buffer normalised = branch_rows("normalised branch");
+    const Buffer result = branch_rows("normalised branch");
     normalise(planner_, {.weights = operands_.at(branch.block).output_norm.weights,
                          .stream = product,
-                         .y_as_stream = normalised,
+                         .y_as_stream = result,
                          .statistics = saved_.at(branch.block).branch_statistics});
-    return normalised;
+    return result;
   }
 
   Branch branch(int block, const Buffer& input) {
-    if (attends(block)) return {block, attend(block, input)};
+    if (attends(block))
+      return {block, problem_.is_cached() ? attend_to_earlier(block, input) : attend(block, input)};
     const SavedBlock& saved = saved_.at(block);
     if (is_narrow(block)) {
       const Buffer product = branch_rows("branch", saved.branch);
@@ -170,12 +187,35 @@ class Forward : Pass {
     return attention.attend({saved.context, saved.softmax, saved.dropped_probs}, false).context;
   }
 
+  Buffer attend_to_earlier(int block, const Buffer& input) {
+    const bool is_cross = layer_.blocks[block].is_cross();
+    if (!is_cross && !problem_.cache) return given_context(planner_, problem_, branch_dtype_);
+    const Buffer projected =
+        rows("qkv", {}, problem_.shares_of(block).width(0, is_cross ? 1 : 3), branch_dtype_);
+    project_own(block, input, projected);
+    if (is_cross) return attend_to_held(planner_, problem_, block, projected);
+    const CacheAttention cache(planner_, problem_);
+    cache.append(planner_, projected);
+    return cache.attend(planner_, branch_dtype_);
+  }
+
+  // What an attention takes from the layer's own tokens.
+  void project_own(int block, const Buffer& input, const Buffer& target) {
+    const BlockOperands& operands = operands_.at(block);
+    const HeadSteps steps = head_steps_of(planner_, problem_, block,
+                                          outputs_of(layer_.blocks[block])[0], operands.head_norms);
+    project_heads(planner_, operands.first[0], input, steps, target, target, false);
+  }
+
   bool saves_;
   Buffer output_;
 };
 
 }  // namespace
 
-Plan plan_forward(const Problem& problem, bool saves) { return Forward(problem, saves).plan(); }
+Plan plan_forward(const Problem& problem, bool saves) {
+  if (problem.is_cached() && has_few_tokens(problem)) return plan_few_tokens(problem);
+  return Forward(problem, saves).plan();
+}
 
 }  // namespace tileformer::layer

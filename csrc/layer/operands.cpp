@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "tuning/few_tokens.h"
+
 namespace tileformer::layer {
 namespace {
 
@@ -60,12 +62,7 @@ class Declaration {
   bool is_forward() const { return wanted_ == nullptr; }
 
   NormOperands norm(const Norm& norm, int64_t size) {
-    return {{.weight = given_vector(norm.weight, size),
-             .bias = given_vector(norm.bias, size),
-             .eps = norm.eps,
-             .kind = norm.kind,
-             .weight_offset = norm.weight ? norm.weight_offset : 0},
-            vector_gradient(norm.weight, size),
+    return {norm_weights(planner_, problem_, norm, size), vector_gradient(norm.weight, size),
             vector_gradient(norm.bias, size)};
   }
 
@@ -129,6 +126,7 @@ class Declaration {
   bool prefers_parts(const Projection& projection, const Shares& shares) const {
     const bool is_pair = projection.weights.size() == 2 && dtype_ != DType::kFloat32;
     return !projection.adapters.empty() ||
+           (problem_.is_cached() && problem_.tokens() <= tuning::kMostTokensForParts) ||
            (is_pair && (is_forward() || shares.total() > problem_.tokens()));
   }
 
@@ -205,7 +203,7 @@ class Declaration {
   }
 
   Buffer given_vector(const std::optional<int>& tensor, int64_t size) {
-    return tensor ? given("vector", *tensor, size, 1) : Buffer();
+    return layer::given_vector(planner_, problem_, tensor, size);
   }
 
   bool wants(const std::vector<int>& parts) const {
@@ -258,13 +256,26 @@ class Declaration {
 
 }  // namespace
 
+Buffer given_vector(Planner& planner, const Problem& problem, const std::optional<int>& tensor,
+                    int64_t size) {
+  return tensor ? planner.given("vector", *tensor, size, 1, problem.dtypes.at(*tensor)) : Buffer();
+}
+
+NormWeights norm_weights(Planner& planner, const Problem& problem, const Norm& norm, int64_t size) {
+  return {.weight = given_vector(planner, problem, norm.weight, size),
+          .bias = given_vector(planner, problem, norm.bias, size),
+          .eps = norm.eps,
+          .kind = norm.kind,
+          .weight_offset = norm.weight ? norm.weight_offset : 0};
+}
+
 std::vector<BlockOperands> declare_operands(Planner& planner, const Problem& problem,
                                             const Saved& saved, const Wanted* wanted,
                                             Casts& casts) {
   Declaration declaration(planner, problem, wanted, casts);
   std::vector<BlockOperands> operands;
   operands.reserve(problem.description->blocks.size());
-  for (int block = 0; block < std::ssize(problem.description->blocks); ++block)
+  for (int block = 0; block < problem.block_count(); ++block)
     operands.push_back(declaration.of_block(block, saved.at(block)));
   return operands;
 }

@@ -21,6 +21,12 @@ struct BlockOperands {
   Buffer grad_scale;
 };
 
+// Absent if the tensor is.
+Buffer given_vector(Planner& planner, const Problem& problem, const std::optional<int>& tensor,
+                    int64_t size);
+
+NormWeights norm_weights(Planner& planner, const Problem& problem, const Norm& norm, int64_t size);
+
 // `wanted` is null in a forward, which writes the casts that are saved. A backward reads them.
 // `casts` is yet to be finished.
 std::vector<BlockOperands> declare_operands(Planner& planner, const Problem& problem,

@@ -17,7 +17,7 @@ class Pass {
 
   Plan finish(bool is_training);
 
-  int block_count() const { return static_cast<int>(layer_.blocks.size()); }
+  int block_count() const { return problem_.block_count(); }
   bool attends(int block) const { return layer_.blocks[block].attention() != nullptr; }
   bool is_narrow(int block) const;
   NarrowBlock narrow_block(int block, const Buffer& input) const;

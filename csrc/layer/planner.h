@@ -19,6 +19,7 @@ struct Gpu {
   // Null for a plan that is never run.
   std::shared_ptr<const GemmAlgorithm> (*choose_gemm)(const GemmShape&) = nullptr;
 
+  bool is_real() const { return choose_gemm != nullptr; }
   const tuning::Architecture& tuning() const { return tuning::architecture(capability); }
   bool operator==(const Gpu&) const = default;
 };
@@ -28,9 +29,13 @@ class Planner {
   explicit Planner(const Gpu& gpu);
 
   const Gpu& gpu() const { return gpu_; }
+  bool has_steps() const { return !plan_.steps.empty(); }
 
   Buffer given(const char* name, int tag, int64_t rows, int64_t columns, DType dtype);
   Buffer result(const char* name, int tag, int64_t rows, int64_t columns, DType dtype);
+
+  // A given one that the plan never looks into, so it need not know its size.
+  Buffer opaque(const char* name, int tag) { return given(name, tag, 0, 0, DType::kFloat32); }
 
   // It lives from the first step that uses it to the last.
   Buffer temporary(const char* name, int64_t rows, int64_t columns, DType dtype);

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <optional>
 
+#include "kernels/decode/cache_rows.h"
 #include "layer/description.h"
 #include "layer/steps/attention.h"
 
@@ -24,6 +25,14 @@ enum Tag : uint8_t {
   kOutput,                // likewise
   kSaved,
   kSeed,
+  kContext,
+  kCacheKeys,
+  kCacheValues,
+  kLengths,
+  kArrivals,
+  kCentres,
+  kHeldKeys,
+  kHeldValues,
   kStarts,                                   // by side
   kKeys = kStarts + kSideCount,              // by side: those that are returned, or their gradient
   kScoreGradient = kKeys + kSideCount,       // by side: materialised attention's, for the masks'
@@ -99,6 +108,22 @@ struct RotationShape {
   bool operator==(const RotationShape&) const = default;
 };
 
+// A layer may be cut in two around its first block's attention, for a caller that has the keys.
+enum class Part : uint8_t { kWhole, kBeforeAttention, kAfterAttention };
+
+// Of the cache that a layer's first block adds its keys to, and attends over. See CacheWrite.
+struct CacheShape {
+  decode::RowFormat format{};
+  DType dtype = DType::kBFloat16;
+  int64_t capacity = 0;
+  std::array<int64_t, 3> strides{};  // of the keys and of the values, as in decode::Rows
+  bool rotates = false;
+  bool centres = false;
+  bool wraps = false;
+
+  bool operator==(const CacheShape&) const = default;
+};
+
 struct Problem {
   int64_t batch = 0;
   bool packed = false;  // on both sides; if so, positions in the masks count within each sequence
@@ -112,6 +137,17 @@ struct Problem {
   bool returns_keys = false;  // each attention's last outputs, which hold its keys and values
   Gpu gpu;
   RotationShape rotation;
+  Part part = Part::kWhole;
+  std::optional<CacheShape> cache;
+  DType context_dtype = DType::kFloat32;                 // of the one that is given
+  std::array<std::array<int64_t, 3>, 2> held_strides{};  // as in Heads: of keys, and of values
+
+  // Then it is batch first, has no backward, and is given a memory's keys in place of its tokens.
+  bool is_cached() const { return part != Part::kWhole || cache; }
+
+  int block_count() const {
+    return part == Part::kBeforeAttention ? 1 : static_cast<int>(description->blocks.size());
+  }
 
   int64_t tokens() const { return sides[kOwn].count; }
   DType input_dtype() const { return sides[kOwn].dtype; }
@@ -174,5 +210,9 @@ struct Wanted {
 
 Plan plan_forward(const Problem& problem, bool saves);
 Plan plan_backward(const Problem& problem, const Wanted& wanted);
+
+// For a cached problem, `plan_forward` gives this plan where it can.
+bool has_few_tokens(const Problem& problem);
+Plan plan_few_tokens(const Problem& problem);
 
 }  // namespace tileformer::layer

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/launch.h"
 #include "kernels/decode/append.h"
 #include "kernels/decode/decode.h"
 
@@ -44,30 +45,95 @@ Tensor readable_cache(const Tensor& cache, RowFormat format) {
                   : cache.transpose(1, 2).clone(at::MemoryFormat::Contiguous).transpose(1, 2);
 }
 
-decode::RowTransfer transfer(const Tensor& source, ScalarType from, const Tensor& target,
-                             ScalarType to) {
-  if (!source.defined()) return {};
-  return {rows_of(source, from), rows_of(target, to), source.size(2)};
-}
-
 RowFormat format_of(const Tensor& elements, int groups) {
   return {static_cast<int>(elements.size(3)), groups};
 }
 
+// An absent source has no heads.
+void add_heads(decode::AppendParams& params, decode::HeadKind kind, const Tensor& source,
+               const Tensor& target, ScalarType to) {
+  if (!source.defined()) return;
+  params.sources[kind] = rows_of(source, scalar_type(params.source_dtype));
+  params.cache.targets[kind] = rows_of(target, to);
+  params.cache.heads[kind] = static_cast<int>(source.size(2));
+}
+
+// `options` has what plain attention lacks.
+Tensor attend_to_rows(const Tensor& queries, const Tensor& key_cache, const Tensor& value_cache,
+                      const Tensor& lengths, int groups, const decode::AttentionParams& options) {
+  Tensor output = allocate(queries.sizes(), queries.scalar_type());
+  if (output.numel() == 0) return output;
+  const int64_t query_rows = queries.size(1) * queries.size(2);
+  TORCH_CHECK_VALUE(
+      std::max({queries.size(0), key_cache.size(1), query_rows}) <= decode::kLargestCount,
+      "tileformer: decode attention takes at most ", decode::kLargestCount,
+      " sequences, cached tokens, and new tokens times heads");
+  const RowFormat format = format_of(queries, groups);
+  const Tensor dense_queries = dense(queries), dense_lengths = resolved(lengths).contiguous();
+  const Tensor keys = readable_cache(key_cache, format);
+  const Tensor values = readable_cache(value_cache, format);
+  const ScalarType dtype = queries.scalar_type();
+  decode::AttentionParams params = options;
+  params.problem = {.batch = static_cast<int>(keys.size(0)),
+                    .capacity = static_cast<int>(keys.size(1)),
+                    .kv_heads = static_cast<int>(keys.size(2)),
+                    .head_ratio = static_cast<int>(queries.size(2) / keys.size(2)),
+                    .new_tokens = static_cast<int>(queries.size(1)),
+                    .heads_interleaved = keys.stride(2) < keys.stride(1),
+                    .window = options.problem.window,
+                    .wraps = options.problem.wraps};
+  params.format = format;
+  params.dtype = params.output_dtype = dtype_of(queries);
+  params.queries = address(dense_queries, dtype);
+  params.keys = rows_of(keys, stored_dtype(groups, dtype));
+  params.values = rows_of(values, stored_dtype(groups, dtype));
+  params.lengths = pointer_to<int>(dense_lengths);
+  params.output = address(output, dtype);
+  params.output_size = format.head_size;
+  const decode::Plan plan =
+      decode::plan_attention(params, {multiprocessor_count(), decode::resident_blocks(params)});
+  const Tensor scratch = allocate({decode::scratch_floats(params, plan)}, at::kFloat);
+  params.scratch = pointer_to<float>(scratch);
+  decode::launch_attention(params, plan, current_stream());
+  return output;
+}
+
+// `queries` is dense.
+Tensor centre_shifts(const CacheLayer& cache, const Tensor& centres, const Tensor& queries) {
+  Tensor shifts = allocate_rows(queries, 1, at::kFloat);
+  const decode::CacheWrite rows{
+      .format = cache.format(),
+      .dtype = dtype_of(queries),
+      .targets = {rows_of(queries, queries.scalar_type())},
+      .heads = {static_cast<int>(queries.size(2)), static_cast<int>(cache.keys.size(2))},
+      .rotate = cache.rotate,
+      .centres = pointer_to<float>(centres)};
+  decode::launch_shifts({rows, queries.size(0), queries.size(1), pointer_to<float>(shifts)},
+                        current_stream());
+  return shifts;
+}
+
 }  // namespace
+
+RowFormat CacheLayer::format() const {
+  const int row = static_cast<int>(keys.size(3));
+  return {groups == 0 ? row : 2 * (row - decode::kHeaderBytes * groups), groups};
+}
+
+ScalarType CacheLayer::query_dtype(ScalarType given) const {
+  if (groups == 0) return keys.scalar_type();
+  return given == at::kHalf ? given : at::kBFloat16;
+}
 
 Tensor quantize_kv(const Tensor& input, int groups) {
   const OpScope scope(input);
   const Tensor source = readable_source(input);
   const RowFormat format = format_of(input, groups);
   Tensor rows = allocate_rows(input, format.bytes(), at::kByte);
-  decode::launch_append({.batch = input.size(0),
-                         .tokens = input.size(1),
-                         .format = format,
-                         .source_dtype = dtype_of(input),
-                         .keys = transfer(source, input.scalar_type(), rows, at::kByte),
-                         .capacity = input.size(1)},
-                        current_stream());
+  decode::AppendParams params{
+      {format}, input.size(0), input.size(1), dtype_of(input), format.head_size};
+  add_heads(params, decode::kKeys, source, rows, at::kByte);
+  decode::launch_append(params, current_stream());
   return rows;
 }
 
@@ -87,38 +153,8 @@ Tensor dequantize_kv(const Tensor& rows, int head_size, int groups, ScalarType d
 Tensor decode_attention(const Tensor& queries, const Tensor& key_cache, const Tensor& value_cache,
                         const Tensor& lengths, int groups, double scale) {
   const OpScope scope(queries);
-  Tensor output = allocate(queries.sizes(), queries.scalar_type());
-  if (output.numel() == 0) return output;
-  const int64_t query_rows = queries.size(1) * queries.size(2);
-  TORCH_CHECK_VALUE(
-      std::max({queries.size(0), key_cache.size(1), query_rows}) <= decode::kLargestCount,
-      "tileformer: decode attention takes at most ", decode::kLargestCount,
-      " sequences, cached tokens, and new tokens times heads");
-  const RowFormat format = format_of(queries, groups);
-  const Tensor dense_queries = dense(queries), dense_lengths = resolved(lengths).contiguous();
-  const Tensor keys = readable_cache(key_cache, format);
-  const Tensor values = readable_cache(value_cache, format);
-  const ScalarType dtype = queries.scalar_type();
-  decode::AttentionParams params{
-      .problem = {.batch = static_cast<int>(keys.size(0)),
-                  .capacity = static_cast<int>(keys.size(1)),
-                  .kv_heads = static_cast<int>(keys.size(2)),
-                  .head_ratio = static_cast<int>(queries.size(2) / keys.size(2)),
-                  .new_tokens = static_cast<int>(queries.size(1)),
-                  .heads_interleaved = keys.stride(2) < keys.stride(1)},
-      .format = format,
-      .dtype = dtype_of(queries),
-      .scale = static_cast<float>(scale),
-      .queries = address(dense_queries, dtype),
-      .keys = rows_of(keys, stored_dtype(groups, dtype)),
-      .values = rows_of(values, stored_dtype(groups, dtype)),
-      .lengths = pointer_to<int>(dense_lengths),
-      .output = address(output, dtype)};
-  const decode::Plan plan = decode::plan_attention(params);
-  const Tensor scratch = allocate({decode::scratch_floats(params, plan)}, at::kFloat);
-  params.scratch = pointer_to<float>(scratch);
-  decode::launch_attention(params, plan, current_stream());
-  return output;
+  return attend_to_rows(queries, key_cache, value_cache, lengths, groups,
+                        {.scale = static_cast<float>(scale)});
 }
 
 MaybeTensor append_kv(const CacheLayer& cache, const MaybeTensor& queries, const Tensor& keys,
@@ -128,23 +164,60 @@ MaybeTensor append_kv(const CacheLayer& cache, const MaybeTensor& queries, const
   const Tensor query_source = queries ? readable_source(*queries) : Tensor();
   const Tensor query_target = queries ? allocate(queries->sizes(), dtype) : Tensor();
   const Tensor dense_counts = dense(counts);
-  const ScalarType given = keys.scalar_type(), stored = stored_dtype(cache.groups, dtype);
-  decode::launch_append({.batch = keys.size(0),
-                         .tokens = keys.size(1),
-                         .format = format_of(keys, cache.groups),
-                         .source_dtype = dtype_of(keys),
-                         .target_dtype = kernel_dtype(dtype),
-                         .keys = transfer(key_source, given, cache.keys, stored),
-                         .values = transfer(value_source, given, cache.values, stored),
-                         .queries = transfer(query_source, given, query_target, dtype),
-                         .rotate = cache.rotate,
-                         .centres = pointer_to<float>(cache.centres.value_or(Tensor())),
-                         .lengths = pointer_to<int>(cache.lengths),
-                         .capacity = cache.keys.size(1),
-                         .counts = pointer_to<int>(dense_counts),
-                         .arrivals = pointer_to<unsigned, int>(cache.arrivals)},
-                        current_stream());
-  return queries ? MaybeTensor(query_target) : std::nullopt;
+  decode::AppendParams params{.cache = {.format = format_of(keys, cache.groups),
+                                        .dtype = kernel_dtype(dtype),
+                                        .rotate = cache.rotate,
+                                        .centres = pointer_to<float>(or_absent(cache.centres)),
+                                        .lengths = pointer_to<int>(cache.lengths),
+                                        .capacity = cache.keys.size(1),
+                                        .wraps = cache.wraps,
+                                        .arrivals = pointer_to<unsigned, int>(cache.arrivals)},
+                              .batch = keys.size(0),
+                              .tokens = keys.size(1),
+                              .source_dtype = dtype_of(keys),
+                              .source_size = static_cast<int>(keys.size(3)),
+                              .counts = pointer_to<int>(dense_counts)};
+  add_heads(params, decode::kQueries, query_source, query_target, dtype);
+  add_heads(params, decode::kKeys, key_source, cache.keys, stored_dtype(cache.groups, dtype));
+  add_heads(params, decode::kValues, value_source, cache.values, stored_dtype(cache.groups, dtype));
+  decode::launch_append(params, current_stream());
+  return maybe(query_target);
+}
+
+Tensor attend_cache(const CacheLayer& cache, const Tensor& queries, double scale, int64_t window,
+                    double softcap, const MaybeTensor& sinks, const MaybeTensor& bias) {
+  const OpScope scope(queries);
+  const Tensor dense_queries = dense(queries), dense_sinks = dense(sinks);
+  const Tensor biases = bias ? resolved(*bias) : Tensor();
+  const Tensor shifts = cache.centres && (softcap > 0 || sinks)
+                            ? centre_shifts(cache, *cache.centres, dense_queries)
+                            : Tensor();
+  decode::AttentionParams options{.problem = {.wraps = cache.wraps},
+                                  .scale = static_cast<float>(scale),
+                                  .shifts = pointer_to<float>(shifts),
+                                  .softcap = static_cast<float>(softcap)};
+  if (window > 0 && window < decode::kLargestCount)
+    options.problem.window = static_cast<int>(window);
+  if (sinks) {
+    check_shape(dense_sinks, "sinks", {queries.size(2)});
+    check_device(dense_sinks, "sinks");
+    options.sinks = {address(dense_sinks, dense_sinks.scalar_type()), dtype_of(dense_sinks)};
+  }
+  if (bias) {
+    const auto [kind, strides, sizes] =
+        layout_of_bias(biases, {queries.size(0), queries.size(2), queries.size(1)});
+    options.bias = {{address(biases, biases.scalar_type()), dtype_of(biases)},
+                    {strides[0], strides[1], strides[2], strides[3]},
+                    static_cast<int>(sizes[3])};
+  }
+  return attend_to_rows(dense_queries, cache.keys, cache.values, cache.lengths, cache.groups,
+                        options);
+}
+
+layer::MaskLayout layout_of_bias(const Tensor& bias, const std::array<int64_t, 3>& sizes) {
+  TORCH_CHECK(bias.dim() == 4 && bias.is_floating_point() && bias.size(3) <= decode::kLargestCount,
+              "tileformer: a bias on a cache's scores must be floating point, with four axes");
+  return layout_of_mask(bias, {sizes[0], sizes[1], sizes[2], bias.size(3)}, false);
 }
 
 }  // namespace tileformer

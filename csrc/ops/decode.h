@@ -3,7 +3,8 @@
 // checks.
 #pragma once
 
-#include "ops/tensors.h"
+#include "kernels/decode/cache_rows.h"
+#include "ops/masks.h"
 
 namespace tileformer {
 
@@ -14,7 +15,7 @@ Tensor dequantize_kv(const Tensor& rows, int head_size, int groups, ScalarType d
 Tensor decode_attention(const Tensor& queries, const Tensor& key_cache, const Tensor& value_cache,
                         const Tensor& lengths, int groups, double scale);
 
-// One layer of a KVCache, whose tensors are aligned as the kernels need. See AppendParams.
+// One layer of a KVCache, whose tensors are aligned as the kernels need. See CacheWrite.
 struct CacheLayer {
   Tensor keys;
   Tensor values;
@@ -23,10 +24,24 @@ struct CacheLayer {
   MaybeTensor centres;
   int groups;
   bool rotate;
+  bool wraps;
+
+  decode::RowFormat format() const;
+
+  // Of its 16-bit rows; or with groups, of queries that come in `given`.
+  ScalarType query_dtype(ScalarType given) const;
 };
 
 // Returns the queries as decode_attention needs them for this cache: rotated, dense and in `dtype`.
 MaybeTensor append_kv(const CacheLayer& cache, const MaybeTensor& queries, const Tensor& keys,
                       const Tensor& values, const MaybeTensor& counts, ScalarType dtype);
+
+// decode_attention for those queries. A window or a cap of 0 is none. The bias broadcasts to
+// [batch, head, new token, position].
+Tensor attend_cache(const CacheLayer& cache, const Tensor& queries, double scale, int64_t window,
+                    double softcap, const MaybeTensor& sinks, const MaybeTensor& bias);
+
+// How such a bias is read, for [batch, heads, new tokens].
+layer::MaskLayout layout_of_bias(const Tensor& bias, const std::array<int64_t, 3>& sizes);
 
 }  // namespace tileformer

@@ -17,13 +17,14 @@ struct Architecture {
   // that it can be replayed, even where that raises its peak. Autograd adds to the host's share.
   int64_t host_bound_bytes;
   int64_t host_bound_training_bytes;
+  int shared_bytes;  // of a multiprocessor, at the least
 };
 
 // Measured on an H100.
-constexpr Architecture kHopper{true, 28 * kMebibyte, 24 * kMebibyte, 40 * kMebibyte,
-                               128 * kMebibyte};
+constexpr Architecture kHopper{true,           28 * kMebibyte,  24 * kMebibyte,
+                               40 * kMebibyte, 128 * kMebibyte, 228 * 1024};
 // None of these has been timed. They have about half of an H100's bandwidth, or less.
-constexpr Architecture kOthers{false, 0, 0, 20 * kMebibyte, 64 * kMebibyte};
+constexpr Architecture kOthers{false, 0, 0, 20 * kMebibyte, 64 * kMebibyte, 100 * 1024};
 
 // Code for sm_90a runs on no other compute capability, later ones included.
 constexpr const Architecture& architecture(int capability) {

@@ -9,6 +9,10 @@ namespace tileformer::tuning {
 // Capturing a graph costs about as much as launching its kernels three times.
 constexpr int kRunsBeforeCapture = 2;
 
+// Around a cache that the caller grows, addresses change from token to token, and a graph is seldom
+// used again. So that part of a layer is captured only if it has many launches.
+constexpr size_t kFewestStepsToReplayAPart = 10;
+
 // One allocation for a pass's temporaries may raise the pass's peak by one part in so many.
 constexpr int kPoolingTolerance = 50;
 

@@ -61,6 +61,22 @@ TEST(DecodePlan, TheUsedSplitsCoverEveryLengthInOrder) {
   });
 }
 
+TEST(DecodePlan, AWindowsTilesHoldEveryKeyThatIsSeenAndFitInARing) {
+  constexpr int kTile = 16, kRing = 96;
+  for (const int window : {1, 16, 17, 90}) {
+    for (const int new_tokens : {1, 7}) {
+      const Problem problem{1, kRing, 1, 2, new_tokens, false, window, true};
+      for (int length = new_tokens; length < 4 * kRing; ++length) {
+        const int first = problem.first_key(length) / kTile,
+                  count = problem.tile_count(length, kTile);
+        ASSERT_EQ(first, std::max(length - new_tokens + 1 - window, 0) / kTile);
+        ASSERT_EQ(first + count, ceil_div(length, kTile));
+        ASSERT_LT(first * kTile % kRing + (count - 1) * kTile, 2 * kRing);
+      }
+    }
+  }
+}
+
 TEST(DecodePlan, OneLongSequenceFillsTheGpu) {
   const Problem problem{1, 1 << 20, 1, 8, 1, false};
   const Plan plan = make_plan(problem, {32, 8, 4}, kGpu);

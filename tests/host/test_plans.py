@@ -6,12 +6,14 @@ import random
 import pytest
 import torch
 
+import tileformer
 from support.layers import PRECISIONS
 from support.plans import (
     EPILOGUE_BATCH,
     EPILOGUE_LENGTH,
     attention_kinds,
     can_pack,
+    description_for_a_cache,
     description_for_the_epilogues,
     has_cap,
     inner_widths,
@@ -30,6 +32,7 @@ from tileformer._blocks.description import (
     from_text,
     to_text,
 )
+from tileformer._modules.block_reader import describe_rotating_block
 
 GPUS = {80: 108, 86: 82, 90: 132, 120: 170}  # multiprocessors, by compute capability
 
@@ -84,7 +87,9 @@ def faults(steps, buffers, allocations):
     first_written = {b: i for i, step in reversed([*enumerate(steps)]) for b in step[2]}
     intact = {b for b in used if kind(b) in ("given", "spent")}
     intact -= {
-        b for b in first_written if not any(b in s[1] for s in steps[: first_written[b] + 1])
+        b
+        for b in first_written
+        if buffers[b][0] != "cache" and not any(b in s[1] for s in steps[: first_written[b] + 1])
     }
     for index, (step, reads, writes, _) in enumerate(steps):
         for buffer in {*reads, *writes}:
@@ -97,7 +102,7 @@ def faults(steps, buffers, allocations):
         for buffer in set(reads) - intact:
             yield f"{step} reads {buffers[buffer][0]}, which is unwritten or overwritten"
         for buffer in writes:
-            if kind(buffer) == "given":
+            if kind(buffer) == "given" and buffers[buffer][0] != "cache":
                 yield f"{step} writes to the caller's {buffers[buffer][0]}"
             if any(overlap(buffer, other) for other in {*reads, *writes} - {buffer}):
                 yield f"{step} writes {buffers[buffer][0]} over another of its buffers"
@@ -201,6 +206,44 @@ def test_the_cases_for_the_epilogues_reach_them():
                 for name in names & {"cosines", "product or slope", "output", "branch"}:
                     reached[name, plan is backward, rides] += 1
     assert len(reached) == 10 and min(reached.values()) >= 3, reached
+
+
+def cached_problem(description, shapes, sizes, precision, capability):
+    (dtype, autocast), text = precision, to_text(description)
+    options = _C.LayerOptions("portable", False, False, False, autocast, False, (0, 0))
+    return _C.Problem(
+        *(text, sizes, inner_widths(description, shapes), dtype, [dtype] * len(shapes)),
+        *(options, capability, GPUS[capability], 0, None),
+    )
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_every_read_finds_its_values_on_a_cache(capability):
+    have_few_tokens = []
+    for seed in range(200):
+        draw = random.Random(seed)
+        heads, size = draw.choice([1, 2, 12]), draw.choice([16, 96, 128])
+        width, hidden = heads * size, draw.choice([13, 512, 14336])
+        description, shapes = description_for_a_cache(draw, width, heads, hidden)
+        sizes = draw.choice([1, 3, 32]), draw.choice([1, 1, 5, 700]), 50, width
+        precision = draw.choice([*PRECISIONS.values()])
+        problem = cached_problem(description, shapes, sizes, precision, capability)
+        for part in ("before", "after", "whole"):
+            plan = problem.plan_cached(part, 1024, draw.choice([0, 4]))
+            assert [*faults(*parts_of(plan))] == [], (seed, part)
+        have_few_tokens.append(any(name == "few tokens" for name, *_ in plan.steps()))
+    assert 40 < sum(have_few_tokens) < 160
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+def test_a_token_takes_a_launch_for_each_projection_and_attention(batch):
+    block = tileformer.TransformerBlock(1024, 8, 3072, kv_heads=2, qk_norm=True, device="meta")
+    shapes = {name: tensor.shape for name, tensor in block.named_parameters()}
+    sizes, precision = (batch, 1, 0, 1024), (torch.bfloat16, None)
+    problem = cached_problem(describe_rotating_block(block), shapes, sizes, precision, 90)
+    plan = problem.plan_cached("whole", 4096, 4)
+    names = [name for name, *_ in plan.steps()]
+    assert plan.pooled and names == ["few tokens", "decode attention", *["few tokens"] * 3]
 
 
 def test_a_planted_fault_is_caught():

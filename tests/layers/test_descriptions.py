@@ -7,6 +7,7 @@ import torch
 
 from support import replay
 from support.accuracy import assert_accurate_over_draws, differentiate
+from support.described import random_rotation, random_tensors, smooth
 from support.layers import PRECISIONS
 from support.plans import (
     EPILOGUE_BATCH,
@@ -19,7 +20,6 @@ from support.plans import (
 )
 from tileformer._blocks.call import Layers
 from tileformer._blocks.description import (
-    FeedForward,
     adapters,
     attentions,
     projections,
@@ -27,20 +27,9 @@ from tileformer._blocks.description import (
     to_text,
 )
 from tileformer._blocks.reference import Reference
-from tileformer._ops.masks import Masks, Memory, Rotation, Sequences
+from tileformer._ops.masks import Masks, Memory, Sequences
 
 pytestmark = pytest.mark.gpu
-
-
-def smooth(description):
-    """ReLU's gate flips on rounding. test_layer_accuracy.py replays it."""
-
-    def without_relu(branch):
-        is_relu = isinstance(branch, FeedForward) and branch.activation == "relu"
-        return branch._replace(activation="silu") if is_relu else branch
-
-    blocks = (block._replace(branch=without_relu(block.branch)) for block in description.blocks)
-    return description._replace(blocks=tuple(blocks))
 
 
 def judged_together(description):
@@ -49,25 +38,6 @@ def judged_together(description):
     for attention in attentions(description):
         groups.append([norm.bias for norm in attention.head_norms[::-1] if norm.bias])
     return [names for names in groups if len(names) > 1]
-
-
-def random_tensors(description, shapes):
-    """Where large offsets would add up, and make all tokens alike, they are smaller.
-
-    See `test_keys_and_values_with_a_common_offset`.
-    """
-    has_head_norms = any(attention.head_norms for attention in attentions(description))
-    norms = [n for block in description.blocks for n in (block.norm, block.output_norm) if n]
-    norms += [norm for attention in attentions(description) for norm in attention.head_norms]
-    is_mild = len(description.blocks) > 2 or has_head_norms
-    norm_weights = {norm.weight for norm in norms if not norm.weight_offset}
-    tensors = {}
-    for name, shape in shapes.items():
-        spread = shape[-1] ** -0.5 if shape[1:] else 0.15 if is_mild else 0.7
-        tensors[name] = torch.randn(shape, device="cuda") * spread + (
-            is_mild and name in norm_weights
-        )
-    return tensors
 
 
 def random_side(draw, batch, width, batch_first, lengths, *, packs, true_keeps):
@@ -81,20 +51,6 @@ def random_side(draw, batch, width, batch_first, lengths, *, packs, true_keeps):
     sizes = (batch, length) if batch_first else (length, batch)
     hidden = draw.choice([None, torch.rand(batch, 1, 1, length, device="cuda") < 0.5])
     return torch.randn(*sizes, width, device="cuda"), Masks(hidden, None, causal, true_keeps), None
-
-
-def random_rotation(draw, description, x):
-    """Its halves differ, so that no symmetry hides a mistake."""
-    rotating = [attention for attention in attentions(description) if attention.rotates]
-    if not rotating:
-        return None
-    size = rotating[0].widths(x.size(2))[0] // rotating[0].heads // 2 * 2
-    sizes = draw.choice([1, x.size(0)]), x.size(1), draw.choice([size, size, size // 4 * 2])
-    angles, dtype = (
-        7 * torch.rand(sizes, device="cuda"),
-        draw.choice([torch.float32, torch.bfloat16]),
-    )
-    return Rotation(angles.cos().to(dtype), angles.sin().to(dtype))
 
 
 @pytest.mark.parametrize("seed", range(640))

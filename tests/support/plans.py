@@ -12,6 +12,7 @@ from tileformer._blocks.description import (
     FeedForward,
     Norm,
     Projection,
+    adapters,
     attentions,
     from_text,
     tensor_names,
@@ -104,6 +105,35 @@ def random_description(random, width, heads, hidden, for_epilogues=False):
         tuple(map(block, "af" if for_epilogues else order)), norm_first, batch_first, save_memory
     )
     return description, {name: shapes[name] for name in tensor_names(description)}
+
+
+def description_for_a_cache(random, width, heads, hidden):
+    """It is batch first, starts with self-attention, and drops nothing."""
+
+    def steady(projection):
+        own = tuple(adapter._replace(dropout=0.0) for adapter in projection.adapters)
+        return projection._replace(adapters=own)
+
+    def without_dropout(block):
+        first, last = steady(block.branch.first), steady(block.branch.last)
+        branch = block.branch._replace(first=first, last=last, dropout=0.0)
+        return block._replace(branch=branch, dropout=0.0, drop_path=0.0)
+
+    def with_bare_rms_norms(block):
+        norms = getattr(block.branch, "head_norms", ())
+        bare = tuple(norm._replace(kind="rms", bias=None) for norm in norms)
+        return block._replace(branch=block.branch._replace(head_norms=bare)) if norms else block
+
+    may_be_adapted, is_usual = random.random() < 0.2, random.random() < 0.8
+    while True:
+        description, shapes = random_description(random, width, heads, hidden)
+        first = description.blocks[0].branch
+        suits = description.batch_first and isinstance(first, Attention) and not first.cross
+        if suits and (may_be_adapted or not adapters(description)):
+            blocks = tuple(map(without_dropout, description.blocks))
+            blocks = tuple(map(with_bare_rms_norms, blocks)) if is_usual else blocks
+            description = description._replace(blocks=blocks)
+            return description, {name: shapes[name] for name in tensor_names(description)}
 
 
 EPILOGUE_BATCH, EPILOGUE_LENGTH = 331, 101  # enough rows that the fused GEMM wins

@@ -1,169 +1,117 @@
-// A lane holds eight elements of a row, which are one word of codes. Each step rounds as the same
-// step in _kv_format.py does, so that both write the same bytes.
+// Passes over whole heads: into a cache, and back out of INT4 rows.
+#include <algorithm>
+
 #include "common/dispatch.cuh"
+#include "common/divisor.h"
 #include "common/launch.cuh"
-#include "common/pack.cuh"
-#include "kernels/decode/append.h"
+#include "common/warp.cuh"
+#include "kernels/decode/row_writer.cuh"
 
 namespace tileformer::decode {
-namespace {
 
-constexpr int kThreads = 256;
-constexpr float kLargestHalf = 65504;
-constexpr uint32_t kNanHeader = 0x7e007e00;
+constexpr int kThreads = 128;
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kLanePacks = 2;  // which share the cost of a group's header
+constexpr int kLaneElements = kLanePacks * kPackSize;
 
-using Elements = float[kPackSize];
-
-// The lanes of a warp that hold one row.
-struct RowLanes {
-  int count;
-  int own;
-  unsigned mask;
-
-  __device__ explicit RowLanes(int head_size)
-      : count(head_size / kPackSize),
-        own(threadIdx.x & (count - 1)),
-        mask(kWholeWarp >> (kWarpSize - count) << (threadIdx.x % kWarpSize - own)) {}
-
-  __device__ float partner(float value, int distance) const {
-    return __shfl_xor_sync(mask, value, distance);
-  }
+// A warp takes one head for a run of tokens, as many at a turn as it has rows. A sequence's warps
+// go through the heads of the queries, the keys and the values, and then on to the next run.
+struct AppendWarps {
+  Divisor sequence_blocks;
+  Divisor heads;  // of all kinds
+  int turns;
 };
 
-__device__ void rotate(Elements& x, const RowLanes& lanes) {
+template <class T>
+__global__ void __launch_bounds__(kThreads, 6)
+    append_kv(const __grid_constant__ AppendParams params, const AppendWarps warps) {
+  const CacheWrite& cache = params.cache;
+  const RowLanes<kLanePacks> lanes(cache.format.head_size);
+  const int sequence = warps.sequence_blocks.quotient(blockIdx.x);
+  const int warp = warps.sequence_blocks.remainder(blockIdx.x) * kWarps + warp_index();
+  int head = warps.heads.remainder(warp), kind = kQueries;
+  while (head >= cache.heads[kind]) head -= cache.heads[kind++];
+  const int tokens = static_cast<int>(params.tokens), step = lanes.row_of(kWarpSize);
+  const int first = warps.heads.quotient(warp) * warps.turns * step;
+  const int end = min(first + warps.turns * step, tokens), own = lanes.row_of(lane_index());
+  const char* source =
+      params.sources[kind].at(sequence, first + own, head) + lanes.first_element() * sizeof(T);
+  const int64_t source_step = step * params.sources[kind].token_stride;
+
+  Pack<T> fetched[kLanePacks];
+  const auto fetch = [&](int token) {
 #pragma unroll
-  for (int distance = 1; distance < kPackSize; distance *= 2) {
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i) {
-      if (i & distance) continue;
-      const float first = x[i], second = x[i + distance];
-      x[i] = first + second, x[i + distance] = first - second;
+    for (int pack = 0; pack < kLanePacks; ++pack) {
+      const bool is_there =
+          token < end && lanes.first_element() + pack * kPackSize < params.source_size;
+      fetched[pack] = Pack<T>::template load<true>(
+          reinterpret_cast<const T*>(source) + pack * kPackSize, is_there ? kPackSize : 0);
     }
-  }
-  for (int distance = 1; distance < lanes.count; distance *= 2) {
-#pragma unroll
-    for (float& own : x) own = lanes.partner(own, distance) + (lanes.own & distance ? -own : own);
-  }
-  const float norm = __fsqrt_rn(1.f / (lanes.count * kPackSize));
-#pragma unroll
-  for (float& own : x) own = __fmul_rn(own, norm);
-}
-
-// The offset rounds down and the scale up, so that the codes span the whole group.
-__device__ void quantize(char* row, const Elements& x, int groups, const RowLanes& lanes) {
-  float low = INFINITY, high = -INFINITY;
-#pragma unroll
-  for (const float value : x) {
-    low = fminf(low, value);
-    high = fmaxf(high, fabsf(value) <= kLargestHalf ? value : INFINITY);
-  }
-  const int group_lanes = lanes.count / groups;
-  for (int distance = 1; distance < group_lanes; distance *= 2) {
-    low = fminf(low, lanes.partner(low, distance));
-    high = fmaxf(high, lanes.partner(high, distance));
-  }
-  const bool fits = high <= kLargestHalf;
-  const __half offset = __float2half_rd(__fadd_rn(low, 0.f));  // never minus zero
-  const float floor = __half2float(offset);
-  const __half scale = __float2half_ru(fabsf(high - floor) / kLargestCode);
-  const float step = __half2float(scale);
-
-  uint32_t codes = 0;
-  if (fits && step > 0) {
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i) {
-      codes |= min(__float2uint_rn((x[i] - floor) / step), kLargestCode) << (4 * i);
-    }
-  }
-  auto* words = reinterpret_cast<uint32_t*>(row);
-  words[groups + lanes.own] = codes;
-  if (lanes.own % group_lanes == 0) {
-    const uint32_t header = __half_as_ushort(scale) | uint32_t{__half_as_ushort(offset)} << 16;
-    words[lanes.own / group_lanes] = fits ? header : kNanHeader;
-  }
-}
-
-__device__ void store_halves(char* row, const Elements& x, DType dtype, const RowLanes& lanes) {
-  const auto store = [&]<class T>(T) {
-    Pack<T>(x).template store<true>(reinterpret_cast<T*>(row) + lanes.own * kPackSize, kPackSize);
+    source += source_step;
   };
-  dtype == DType::kFloat16 ? store(__half{}) : store(__nv_bfloat16{});
-}
-
-// `place` is where the cache takes the token, if it does.
-__device__ void transfer_row(const AppendParams& params, int64_t sequence, int64_t token,
-                             int64_t head, int64_t place, bool cached, bool fits) {
-  const int size = params.format.head_size;
-  const RowLanes lanes(size);
-  const bool is_key = head < params.keys.heads;
-  const bool is_query = head >= params.keys.heads + params.values.heads;
-  head -= is_key ? 0 : params.keys.heads + (is_query ? params.values.heads : 0);
-  const RowTransfer& rows = is_key ? params.keys : is_query ? params.queries : params.values;
-
-  Elements x;
-  const int first = lanes.own * kPackSize;
-  load_floats<true>(x, {rows.source.at(sequence, token, head), params.source_dtype}, first,
-                    kPackSize);
-  if (is_key && params.centres != nullptr) {
-    const auto centre = Pack<float>::load<true>(
-        params.centres + (sequence * rows.heads + head) * size + first, kPackSize);
-#pragma unroll
-    for (int i = 0; i < kPackSize; ++i) x[i] -= centre[i];
-  }
-  if (params.rotate && (is_key || is_query)) rotate(x, lanes);
-#pragma unroll
-  for (float& value : x) value = fits ? value : NAN;
-
-  if (!is_query && !cached) return;
-  char* target = rows.target.at(sequence, is_query ? token : place, head);
-  if (is_query || params.format.groups == 0) {
-    store_halves(target, x, params.target_dtype, lanes);
-  } else {
-    quantize(target, x, params.format.groups, lanes);
-  }
-}
-
-}  // namespace
-
-__global__ void __launch_bounds__(kThreads)
-    append_kv(const __grid_constant__ AppendParams params, unsigned sequence_blocks) {
-  const unsigned sequence = blockIdx.x / sequence_blocks;
-  const int64_t thread = int64_t{blockIdx.x % sequence_blocks} * kThreads + threadIdx.x;
-  const int64_t row = thread / (params.format.head_size / kPackSize);
-  const int64_t heads = params.keys.heads + params.values.heads + params.queries.heads;
-  const int64_t token = row / heads;
-
   await_earlier_kernels();
-  const int64_t length = params.lengths != nullptr ? params.lengths[sequence] : 0;
-  const int64_t count = params.counts != nullptr ? params.counts[sequence] : params.tokens;
-  const bool fits = length >= 0 && length + count <= params.capacity;
-  const int64_t rank = token - (params.tokens - count);
-  if (token < params.tokens) {
-    transfer_row(params, sequence, token, row % heads, length + rank, fits && rank >= 0, fits);
+  fetch(first + own);
+  const Growth growth{cache.lengths != nullptr ? cache.lengths[sequence] : 0,
+                      params.counts != nullptr ? params.counts[sequence] : tokens};
+  HeadWriter<kLanePacks> writer(cache, kind, sequence, head, growth);
+
+  // The next row is on its way while one is worked on.
+#pragma unroll 1
+  for (int turn = first; turn < end; turn += step) {
+    const int token = turn + own;
+    Elements<kLanePacks> x;
+#pragma unroll
+    for (int i = 0; i < kLaneElements; ++i) x[i] = fetched[i / kPackSize][i % kPackSize];
+    fetch(token + step);
+    writer.write(x, token, token - (tokens - growth.count), token < end);
   }
 
-  // The sequence's last block to get here knows that all have read the old length.
-  if (params.lengths == nullptr) return;
+  if (cache.lengths == nullptr) return;
   __syncthreads();
-  if (threadIdx.x != 0 || !fits) return;
-  const unsigned last = sequence_blocks - 1;
-  if (last == 0 || atomicInc(params.arrivals + sequence, last) == last) {
-    params.lengths[sequence] = static_cast<int>(length + count);
-  }
+  if (threadIdx.x == 0) growth.announce(cache, sequence, warps.sequence_blocks.value());
+}
+
+// The rotation is orthonormal, so it is the centre that is turned, not the query that is turned
+// back.
+__global__ void __launch_bounds__(kThreads)
+    centre_shifts(const __grid_constant__ ShiftParams params) {
+  const CacheWrite& cache = params.cache;
+  const int size = cache.format.head_size, heads = cache.heads[kQueries];
+  const RowLanes<kLanePacks> lanes(size);
+  const int64_t rows = params.batch * params.tokens * heads;
+  const int64_t own = int64_t{blockIdx.x} * lanes.row_of(kThreads) + lanes.row_of(threadIdx.x);
+  const int64_t row = min(own, rows - 1);
+  const int64_t key_head = row / (params.tokens * heads) * cache.heads[kKeys] +
+                           row % heads / (heads / cache.heads[kKeys]);
+  await_earlier_kernels();
+  admit_next_kernel();
+  Elements<kLanePacks> query, centre;
+  const auto load_query = [&]<class T>(T) {
+    query.load(reinterpret_cast<const T*>(cache.targets[kQueries].data) + row * size,
+               lanes.first_element(), size);
+  };
+  cache.dtype == DType::kFloat16 ? load_query(__half{}) : load_query(__nv_bfloat16{});
+  centre.load(cache.centres + key_head * size, lanes.first_element(), size);
+  if (cache.rotate) rotate(centre, lanes);
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kLaneElements; ++i) sum = fmaf(query[i], centre[i], sum);
+  for (int distance = 1; distance < lanes.count; distance *= 2)
+    sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+  if (own < rows && lanes.own == 0) params.shifts[row] = sum;
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) dequantize_kv(const DequantizeParams params) {
   const auto [size, groups] = params.format;
-  const RowLanes lanes(size);
+  const int lanes = size / kPackSize, lane = threadIdx.x & (lanes - 1);
   const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const int64_t row = thread / lanes.count;
+  const int64_t row = thread / lanes;
   if (row >= params.rows) return;
   await_earlier_kernels();
-  const auto* words = static_cast<const uint32_t*>(params.source) + row * (groups + lanes.count);
-  const uint32_t header = words[lanes.own * groups / lanes.count],
-                 codes = words[groups + lanes.own];
-  Elements x;
+  const auto* words = static_cast<const uint32_t*>(params.source) + row * (groups + lanes);
+  const uint32_t header = words[lane * groups / lanes], codes = words[groups + lane];
+  float x[kPackSize];
 #pragma unroll
   for (int i = 0; i < kPackSize; ++i) {
     x[i] = fmaf(codes >> (4 * i) & kLargestCode, unpack_pair<__half>(header, false),
@@ -175,11 +123,30 @@ __global__ void __launch_bounds__(kThreads) dequantize_kv(const DequantizeParams
 }
 
 void launch_append(const AppendParams& params, cudaStream_t stream) {
-  const int64_t rows =
-      params.tokens * (params.keys.heads + params.values.heads + params.queries.heads);
-  const int64_t blocks = ceil_div(rows * params.format.head_size / kPackSize, kThreads);
-  launch_kernel("append_kv", append_kv, {grid_size(params.batch * blocks), kThreads}, stream,
-                params, grid_size(blocks));
+  constexpr int kWarpsToFill = 1 << 14;  // any GPU, several times over
+  constexpr int kMostTurns = 16;
+  const int* const heads = params.cache.heads;
+  const int all_heads = heads[kQueries] + heads[kKeys] + heads[kValues];
+  if (params.batch == 0 || params.tokens == 0 || all_heads == 0) return;
+  const int64_t all_turns =
+      ceil_div(params.tokens, kWarpSize * kLaneElements / params.cache.format.head_size);
+  const int turns = static_cast<int>(
+      std::clamp<int64_t>(params.batch * all_heads * all_turns / kWarpsToFill, 1, kMostTurns));
+  const int64_t warps = ceil_div(all_turns, turns) * all_heads;
+  require(std::max(params.tokens, warps) <= kLargestCount,
+          "a sequence has too many new tokens and heads for one call");
+  const int blocks = static_cast<int>(ceil_div(warps, kWarps));
+  with_type(params.source_dtype, [&]<class T>(T) {
+    launch_kernel("append_kv", append_kv<T>, {grid_size(params.batch * blocks), kThreads}, stream,
+                  params, AppendWarps{Divisor(blocks), Divisor(all_heads), turns});
+  });
+}
+
+void launch_shifts(const ShiftParams& params, cudaStream_t stream) {
+  const int64_t threads = params.batch * params.tokens * params.cache.heads[kQueries] *
+                          params.cache.format.head_size / kLaneElements;
+  launch_kernel("centre_shifts", centre_shifts, {grid_size(ceil_div(threads, kThreads)), kThreads},
+                stream, params);
 }
 
 void launch_dequantize(const DequantizeParams& params, cudaStream_t stream) {

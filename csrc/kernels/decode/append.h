@@ -7,34 +7,47 @@
 
 namespace tileformer::decode {
 
-// Rows of `source_dtype`, 16-byte aligned, and where they go. No heads, no work.
-struct RowTransfer {
-  Rows source;
-  Rows target;
-  int64_t heads;
-};
+enum HeadKind : uint8_t { kQueries, kKeys, kValues, kHeadKinds };
 
-struct AppendParams {
-  int64_t batch;
-  int64_t tokens;
+// Where new tokens' heads go. A head is padded with zeros to the format's size.
+struct CacheWrite {
   RowFormat format;
-  DType source_dtype;
-  DType target_dtype;  // of the queries and of 16-bit rows
-  RowTransfer keys;
-  RowTransfer values;
-  RowTransfer queries;   // keep their token's place
+  DType dtype;               // of the queries and of 16-bit rows
+  Rows targets[kHeadKinds];  // queries keep their token's place
+  int heads[kHeadKinds];
   bool rotate;           // queries and keys, by the orthonormal Hadamard matrix
-  const float* centres;  // [batch, head, head size], taken off keys first; or null
+  const float* centres;  // [batch, head, the format's size], taken off keys first; or null
 
   // With no lengths, rows keep their token's place. Otherwise they follow the sequence's last, and
   // its length grows. If they do not fit, it is left as it was and its queries become NaN.
   int* lengths;
   int64_t capacity;
-  const int* counts;   // a sequence keeps only its last so many tokens; or null
+  bool wraps;          // see Problem
   unsigned* arrivals;  // [batch] zeros, which are zeros again afterwards
 };
 
+struct AppendParams {
+  CacheWrite cache;
+  int64_t batch;
+  int64_t tokens;
+  DType source_dtype;
+  int source_size;           // of a head; a multiple of 8
+  Rows sources[kHeadKinds];  // 16-byte aligned
+  const int* counts;         // a sequence keeps only its last so many tokens; or null
+};
+
 void launch_append(const AppendParams& params, cudaStream_t stream);
+
+// A softmax is blind to the centre, but a cap and a sink are not. This gives each query's product
+// with it.
+struct ShiftParams {
+  CacheWrite cache;  // whose dense queries have been written
+  int64_t batch;
+  int64_t tokens;
+  float* shifts;
+};
+
+void launch_shifts(const ShiftParams& params, cudaStream_t stream);
 
 struct DequantizeParams {
   int64_t rows;

@@ -9,6 +9,11 @@ namespace tileformer::decode {
 constexpr int kHeaderBytes = 4;  // a group's float16 scale, then its float16 offset
 constexpr int kLargestCode = 15;
 
+// A head is padded with zeros to a size that the kernels have. 0 if it is too large for any.
+TILEFORMER_HOST_DEVICE constexpr int stored_size(int64_t head_size) {
+  return head_size <= 64 ? 64 : head_size <= 128 ? 128 : head_size <= 256 ? 256 : 0;
+}
+
 struct RowFormat {
   int head_size;
   int groups;  // 0 where a row holds 16-bit elements
@@ -19,6 +24,8 @@ struct RowFormat {
 
   // What the address of every row is a multiple of.
   constexpr int alignment() const { return groups == 0 ? kVectorBytes : kHeaderBytes * groups; }
+
+  bool operator==(const RowFormat&) const = default;
 };
 
 // [batch, token, head] rows. Strides are in bytes.

@@ -27,7 +27,8 @@ __global__ void __launch_bounds__(kMergeThreads)
   // The attention kernel does not write the lengths, and has waited for whatever did.
   const int64_t sequence = row / (params.problem.kv_heads * params.problem.query_rows());
   const int length = exists ? length_of(params, sequence) : 0;
-  const int used = plan.used_splits(ceil_div(length, plan.tile_tokens));
+  const int used = plan.used_splits(params.problem.tile_count(length, plan.tile_tokens));
+  admit_next_kernel();
   await_earlier_kernels();
 
   Partial sum;
@@ -56,7 +57,7 @@ KernelChoice choose_kernel(const AttentionParams& params) {
 
 }  // namespace
 
-Plan plan_attention(const AttentionParams& params) {
+int resident_blocks(const AttentionParams& params) {
   const KernelChoice choice = choose_kernel(params);
   const auto* kernel = reinterpret_cast<const void*>(choice.kernel);
   allow_shared_bytes(kName, kernel, choice.shared_bytes);
@@ -64,10 +65,18 @@ Plan plan_attention(const AttentionParams& params) {
   check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
                  &resident, kernel, kBlockWarps * kWarpSize, choice.shared_bytes),
              kName);
-  return make_plan(params.problem, choice.shape, {multiprocessor_count(), std::max(resident, 1)});
+  return std::max(resident, 1);
+}
+
+Plan plan_attention(const AttentionParams& params, Gpu gpu) {
+  return make_plan(params.problem, choose_kernel(params).shape, gpu);
 }
 
 void launch_attention(const AttentionParams& params, const Plan& plan, cudaStream_t stream) {
+  const Problem& problem = params.problem;
+  require(!problem.wraps || (problem.capacity % kRingMultiple == 0 &&
+                             problem.window <= problem.capacity + 1 - problem.new_tokens),
+          "a ring of cached rows must be whole tiles, and hold each new token's window");
   const KernelChoice choice = choose_kernel(params);
   launch_kernel(
       kName, choice.kernel,

@@ -8,21 +8,35 @@
 
 namespace tileformer::decode {
 
-// Token counts and the offsets within a tile are 32-bit.
-constexpr int64_t kLargestCount = 1 << 30;
+// The offsets within a tile are 32-bit.
 constexpr int64_t kLargestTokenStride = 1 << 25;
+
+// Added to the scores, and read as [batch, query head, new token, position].
+struct ScoreBias {
+  AnyVector values;
+  int64_t strides[4];
+  int positions;
+};
 
 struct AttentionParams {
   Problem problem;
   RowFormat format;
-  DType dtype;  // of the queries, the output and a 16-bit cache
+  DType dtype;  // of the queries and a 16-bit cache
   float scale;
   const void* queries;  // [batch, new token, query head, head size], dense
   Rows keys;            // token strides are from the row's bytes to kLargestTokenStride
   Rows values;
-  const int* lengths;  // with the new tokens; clamped to the capacity
-  void* output;        // like the queries
-  float* scratch;      // of scratch_floats
+  const int* lengths;  // with the new tokens; clamped to the capacity, unless the rows wrap
+  void* output;        // like the queries, with only a head's first `output_size` elements
+  DType output_dtype;
+  int output_size;  // a multiple of 4
+  float* scratch;   // of scratch_floats
+
+  // Any of these may be absent, or 0. They apply in this order.
+  const float* shifts;  // for each output row, added to its products with the keys
+  float softcap;
+  ScoreBias bias;
+  AnyVector sinks;  // for each query head
 };
 
 // For each output row and split: a weighted sum of values; after them all, each one's peak and
@@ -32,7 +46,10 @@ inline int64_t scratch_floats(const AttentionParams& params, const Plan& plan) {
   return params.problem.output_rows() * plan.splits * (params.format.head_size + 2);
 }
 
-Plan plan_attention(const AttentionParams& params);
+// On each multiprocessor of the current device.
+int resident_blocks(const AttentionParams& params);
+
+Plan plan_attention(const AttentionParams& params, Gpu gpu);
 void launch_attention(const AttentionParams& params, const Plan& plan, cudaStream_t stream);
 
 }  // namespace tileformer::decode

@@ -77,15 +77,45 @@ __device__ __forceinline__ int row_in_warp(int lane_row) {
 }
 
 template <class Products>
-__device__ __forceinline__ void hide_later_tokens(typename Products::Scores& scores,
-                                                  const Problem& problem, int first_row,
-                                                  int tokens_left) {
+__device__ __forceinline__ void hide_unseen_tokens(typename Products::Scores& scores,
+                                                   const Problem& problem, int first_row,
+                                                   int tokens_left) {
 #pragma unroll
   for (int row = 0; row < Products::kLaneRows; ++row) {
     const int horizon = problem.horizon(tokens_left, first_row + row_in_warp(row));
 #pragma unroll
     for (int slot = 0; slot < Products::Tile::kSlots; ++slot) {
-      if (Products::Tile::token(lane_quad(), slot) >= horizon) scores[slot][row] = -INFINITY;
+      const int ahead = horizon - Products::Tile::token(lane_quad(), slot);
+      if (ahead <= 0 || ahead > problem.window) scores[slot][row] = -INFINITY;
+    }
+  }
+}
+
+// The shift, the cap and the bias. Scores are in powers of two.
+template <class Products>
+__device__ __forceinline__ void alter_scores(typename Products::Scores& scores,
+                                             const AttentionParams& params, int sequence,
+                                             int kv_head, int first_row, int first_token) {
+  const Problem& problem = params.problem;
+  const auto& [biases, strides, positions] = params.bias;
+  const float cap = params.softcap * kLog2E;
+#pragma unroll
+  for (int row = 0; row < Products::kLaneRows; ++row) {
+    const int query_row = min(first_row + row_in_warp(row), problem.query_rows() - 1);
+    const int token = problem.new_token(query_row);
+    const int head = (kv_head - token) * problem.head_ratio + query_row;
+    const float shift = params.shifts == nullptr
+                            ? 0.f
+                            : params.shifts[problem.output_row(sequence, kv_head, query_row)];
+    const int64_t first = sequence * strides[0] + head * strides[1] + token * strides[2];
+#pragma unroll
+    for (int slot = 0; slot < Products::Tile::kSlots; ++slot) {
+      const int position = first_token + Products::Tile::token(lane_quad(), slot);
+      float& score = scores[slot][row];
+      score = fmaf(shift, params.scale * kLog2E, score);
+      if (cap > 0) score = cap * tanh_for<__half>(score * fast_reciprocal(cap));
+      if (position < positions)
+        score = fmaf(load_float(biases, first + position * strides[3]), kLog2E, score);
     }
   }
 }
@@ -138,16 +168,25 @@ __global__ void __launch_bounds__(kBlockWarps* kWarpSize,
   char* const stages = shared + team * Shape::kTeamBytes;
 
   await_earlier_kernels();
+  if (plan.admits_early) admit_next_kernel();
   const int length = length_of(params, work.sequence);
-  const TileRange tiles = plan.tiles(ceil_div(length, Tile::kTokens), work.split);
+  const int first_key = problem.first_key(length), first_tile = first_key / Tile::kTokens;
+  TileRange tiles = plan.tiles(problem.tile_count(length, Tile::kTokens), work.split);
+  tiles.first += first_tile, tiles.end += first_tile;
   if (tiles.first >= tiles.end && plan.splits > 1) return;
+
+  // The position in a ring's first row, when the first tile was written. The last may be a lap on.
+  const int lap =
+      problem.wraps ? first_tile * Tile::kTokens / problem.capacity * problem.capacity : 0;
 
   // Start the first copies, and fetch the queries meanwhile.
   const auto start_copies = [&](int tile, int stage) {
     if (tile >= tiles.end) return;
     const uint32_t target = cute::cast_smem_ptr_to_uint(stages) + stage * Shape::kStageBytes;
-    keys.start(target, tile * Tile::kTokens, length);
-    values.start(target + Tile::kBytes, tile * Tile::kTokens, length);
+    const int position = tile * Tile::kTokens;
+    const int row = position - lap - (position - lap < problem.capacity ? 0 : problem.capacity);
+    keys.start(target, row, first_key - position, length - position);
+    values.start(target + Tile::kBytes, row, first_key - position, length - position);
   };
   start_copies(tiles.first + slice, 0);
   Products products(keys, values);
@@ -173,9 +212,10 @@ __global__ void __launch_bounds__(kBlockWarps* kWarpSize,
     typename Products::Scores scores;
     products.score(scores, landed);
     const int tokens_left = length - tile * Tile::kTokens;
-    if (problem.horizon(tokens_left, 0) < Tile::kTokens) {
-      hide_later_tokens<Products>(scores, problem, first_row, tokens_left);
-    }
+    if (params.shifts != nullptr || params.softcap > 0 || params.bias.positions > 0)
+      alter_scores<Products>(scores, params, work.sequence, head, first_row, tile * Tile::kTokens);
+    if (problem.horizon(tokens_left, 0) < Tile::kTokens || tokens_left > problem.window)
+      hide_unseen_tokens<Products>(scores, problem, first_row, tokens_left);
     weigh(scores, weightings, products);
     products.accumulate(scores, landed + Tile::kBytes);
   }

@@ -3,8 +3,8 @@
 
 #include <cfloat>
 
+#include "common/any_vector.cuh"
 #include "common/math.cuh"
-#include "common/pack.cuh"
 #include "kernels/decode/decode.h"
 
 namespace tileformer::decode {
@@ -32,15 +32,16 @@ struct Partial {
 
   // A row that sees no key gives zeros.
   __device__ __forceinline__ void write_output(const AttentionParams& params, int64_t row,
-                                               int element) const {
+                                               int element) {
+    if (element >= params.output_size) return;
+    if (params.sinks.data != nullptr) {
+      const int heads = params.problem.kv_heads * params.problem.head_ratio;
+      add({{load_float(params.sinks, row % heads) * kLog2E, 1}});
+    }
     const float factor = fast_reciprocal(weighting.total);
-    const auto pair = [&](float a, float b) {
-      if (weighting.total == 0) return 0U;
-      return params.dtype == DType::kFloat16 ? pack_pair<__half>(a * factor, b * factor)
-                                             : pack_pair<__nv_bfloat16>(a * factor, b * factor);
-    };
-    const int64_t index = (row * params.format.head_size + element) / kPartialWidth;
-    static_cast<uint2*>(params.output)[index] = {pair(sums.x, sums.y), pair(sums.z, sums.w)};
+    const auto mean = [&](float sum) { return weighting.total == 0 ? 0.f : sum * factor; };
+    const float means[] = {mean(sums.x), mean(sums.y), mean(sums.z), mean(sums.w)};
+    store_quad(params.output, params.output_dtype, row * params.output_size + element, means);
   }
 };
 
@@ -71,7 +72,8 @@ class SplitParts {
 
 // Past L1, which may hold an old length until the kernel has waited for its predecessor.
 __device__ __forceinline__ int length_of(const AttentionParams& params, int64_t sequence) {
-  return min(max(__ldcg(params.lengths + sequence), 0), params.problem.capacity);
+  const int most = params.problem.wraps ? kLargestCount : params.problem.capacity;
+  return min(max(__ldcg(params.lengths + sequence), 0), most);
 }
 
 }  // namespace tileformer::decode

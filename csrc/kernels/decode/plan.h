@@ -13,6 +13,8 @@
 namespace tileformer::decode {
 
 constexpr int kBlockWarps = 4;
+constexpr int kLargestCount = 1 << 30;  // of tokens, which are counted in 32 bits
+constexpr int kRingMultiple = 32;       // whole tiles of either kind
 
 struct Problem {
   int batch;
@@ -20,7 +22,9 @@ struct Problem {
   int kv_heads;
   int head_ratio;
   int new_tokens;
-  bool heads_interleaved;  // a token's rows lie together, rather than a head's
+  bool heads_interleaved;      // a token's rows lie together, rather than a head's
+  int window = kLargestCount;  // the keys that a query sees, with its own
+  bool wraps = false;          // the rows are a ring, in which position p lies at p % capacity
 
   TILEFORMER_HOST_DEVICE int query_rows() const { return head_ratio * new_tokens; }
 
@@ -42,6 +46,16 @@ struct Problem {
   // The keys before this one are visible.
   TILEFORMER_HOST_DEVICE int horizon(int length, int query_row) const {
     return length - (new_tokens - 1 - new_token(query_row));
+  }
+
+  // No query sees an earlier one.
+  TILEFORMER_HOST_DEVICE int first_key(int length) const {
+    const int end = horizon(length, 0);
+    return end > window ? end - window : 0;
+  }
+
+  TILEFORMER_HOST_DEVICE int tile_count(int length, int tile_tokens) const {
+    return ceil_div(length, tile_tokens) - first_key(length) / tile_tokens;
   }
 };
 
@@ -72,6 +86,8 @@ struct Plan {
   int head_blocks;
   int passes;  // blocks that it takes to cover a head's query rows
   int splits;
+  // The next kernel may start at once. That gains where this one is short, and ends evenly.
+  bool admits_early;
 
   int block_warps() const { return team_warps * block_heads * slices; }
 
@@ -131,6 +147,13 @@ inline int choose_splits(int64_t unsplit_blocks, int rounds, Gpu gpu) {
   return best;
 }
 
+// Of a full sequence.
+inline int count_rounds(const Problem& problem, const Plan& plan) {
+  const int keys =
+      std::min(problem.capacity - problem.new_tokens, problem.window) + problem.new_tokens;
+  return ceil_div(std::max(keys, 1), plan.tile_tokens * plan.slices);
+}
+
 inline Plan make_plan(const Problem& problem, KernelShape shape, Gpu gpu) {
   const int row_warps = ceil_div(problem.query_rows(), shape.warp_rows);
   Plan plan{.tile_tokens = shape.tile_tokens, .splits = 1};
@@ -141,8 +164,7 @@ inline Plan make_plan(const Problem& problem, KernelShape shape, Gpu gpu) {
   plan.block_heads = problem.heads_interleaved ? std::gcd(teams, problem.kv_heads) : 1;
   plan.head_blocks = problem.kv_heads / plan.block_heads;
   plan.slices = teams / plan.block_heads;
-  const int rounds = ceil_div(std::max(problem.capacity, 1), shape.tile_tokens * plan.slices);
-  plan.splits = choose_splits(plan.blocks(problem), rounds, gpu);
+  plan.splits = choose_splits(plan.blocks(problem), count_rounds(problem, plan), gpu);
   return plan;
 }
 

@@ -33,11 +33,14 @@ class TileStream {
   __device__ __forceinline__ int skew() const { return skew_; }
   __device__ __forceinline__ int stride() const { return stride_; }
 
-  // `tile` is an address in shared memory.
-  __device__ __forceinline__ void start(uint32_t tile, int first_token, int length) const {
-    const char* rows = base_ + int64_t{first_token} * stride_;
+  // `tile` is an address in shared memory. The sequence has `tokens_left` from `first_row` on, and
+  // the first `unseen` of them lie before every query's window.
+  __device__ __forceinline__ void start(uint32_t tile, int first_row, int unseen,
+                                        int tokens_left) const {
+    const char* rows = base_ + int64_t{first_row} * stride_;
     asm("" : "+l"(rows));  // or the sum is worked out again for every chunk
-    if (length - first_token <= Tile::kTokens) return start_last(tile, rows, length - first_token);
+    if (unseen > 0 || tokens_left <= Tile::kTokens)
+      return start_part(tile, rows, max(unseen, 0), min(tokens_left, Tile::kTokens + 1));
 #pragma unroll
     for (int step = 0; step < Tile::kCopySteps; ++step) {
       const uint32_t target = tile + chunk(step).target;
@@ -62,21 +65,25 @@ class TileStream {
                  "l"(inside ? source : base_), "n"(kBytes), "r"(inside ? kBytes : 0));
   }
 
-  // Reads nothing past the end of the sequence's last row, which may be the end of the tensor.
-  __device__ __forceinline__ void start_last(uint32_t tile, const char* rows, int tokens) const {
+  // Reads nothing past the end of the sequence's last row, which may be the end of the tensor. Nor
+  // before `first`, where a weight of zero would not stop NaN.
+  __device__ __forceinline__ void start_part(uint32_t tile, const char* rows, int first,
+                                             int tokens) const {
+    const int begin = first > 0 ? skew_ + first * stride_ : 0;
     const int end = end_of_rows<Tile>(tokens, skew_, stride_);
 #pragma unroll 1
     for (int step = member_.index; step < Tile::kCopySteps; step += member_.count) {
       const auto [source, target, wanted] = chunk(step);
       if (!wanted) continue;
       const int bytes = bytes_before(end, source);
-      if (bytes % kVectorBytes == 0) {
-        copy<kVectorBytes>(tile + target, rows + source, bytes > 0);
+      const int skipped = bytes_before(begin, source);
+      if ((bytes | skipped) % kVectorBytes == 0) {
+        copy<kVectorBytes>(tile + target, rows + source, bytes > skipped);
         continue;
       }
 #pragma unroll 1
       for (int at = 0; at < kVectorBytes; at += kHeaderBytes) {
-        copy<kHeaderBytes>(tile + target + at, rows + source + at, at < bytes);
+        copy<kHeaderBytes>(tile + target + at, rows + source + at, at >= skipped && at < bytes);
       }
     }
   }

@@ -17,27 +17,14 @@ int changed_runs(const HeadSteps& steps) {
 
 HeadParams describe_heads(Launcher& at, const HeadSteps& steps, int run_count, const Buffer& source,
                           const Buffer& target) {
-  HeadParams p{
-      .tokens = target.rows,
-      .pitch = target.columns,
-      .head_size = static_cast<int>(steps.head_size),
-      .dtype = target.dtype,
-      .tables = {at.vector(steps.cosines), at.vector(steps.sines),
-                 std::max<int64_t>(steps.cosines.rows, 1), static_cast<int>(steps.cosines.columns)},
-      .run_count = run_count,
-      .source = at.read(source, target.dtype),
-      .target = at.write(target, target.dtype)};
-  int64_t column = 0;
-  for (int i = 0; i < run_count; ++i) {
-    const auto& [heads, rotates, norm] = steps.runs[i];
-    HeadRun& run = p.runs[i] = {std::exchange(column, column + heads * steps.head_size),
-                                static_cast<int>(heads), rotates};
-    if (!norm) continue;
-    run.norm = norm->weights.kind;
-    run.weight = at.vector(norm->weights.weight), run.bias = at.vector(norm->weights.bias);
-    run.weight_offset = static_cast<float>(norm->weights.weight_offset);
-    run.eps = static_cast<float>(norm->weights.eps);
-  }
+  HeadParams p{.tokens = target.rows,
+               .pitch = target.columns,
+               .head_size = static_cast<int>(steps.head_size),
+               .dtype = target.dtype,
+               .run_count = run_count,
+               .source = at.read(source, target.dtype),
+               .target = at.write(target, target.dtype)};
+  p.tables = describe_runs(at, steps, {p.runs, static_cast<size_t>(run_count)});
   return p;
 }
 
@@ -61,8 +48,9 @@ struct HeadProduct {
 // One for all runs; or beside adapters, one for each. None where other kernels must or should do.
 std::vector<HeadProduct> head_products(const Gpu& gpu, const Linear& linear, const Buffer& input,
                                        const HeadSteps& steps, int64_t columns) {
-  const auto whole = FusedProduct::of(gpu, input, linear.parts[0].weight.matrix, columns);
   const bool is_adapted = !linear.bundles.empty();
+  if (!is_adapted && linear.parts.size() > 1) return {};
+  const auto whole = FusedProduct::of(gpu, input, linear.parts[0].weight.matrix, columns);
   if (!whole || linear.has_bias() || !suits_epilogue(steps, input.dtype) ||
       !tuning::fused_heads_are_faster(whole->sizes, is_adapted, gpu.multiprocessors))
     return {};
@@ -81,6 +69,22 @@ std::vector<HeadProduct> head_products(const Gpu& gpu, const Linear& linear, con
 }
 
 }  // namespace
+
+RotationTables describe_runs(Launcher& at, const HeadSteps& steps, std::span<HeadRun> runs) {
+  int64_t column = 0;
+  for (size_t i = 0; i < runs.size(); ++i) {
+    const auto& [heads, rotates, norm] = steps.runs[i];
+    HeadRun& run = runs[i] = {std::exchange(column, column + heads * steps.head_size),
+                              static_cast<int>(heads), rotates};
+    if (!norm) continue;
+    run.norm = norm->weights.kind;
+    run.weight = at.vector(norm->weights.weight), run.bias = at.vector(norm->weights.bias);
+    run.weight_offset = static_cast<float>(norm->weights.weight_offset);
+    run.eps = static_cast<float>(norm->weights.eps);
+  }
+  return {at.vector(steps.cosines), at.vector(steps.sines),
+          std::max<int64_t>(steps.cosines.rows, 1), static_cast<int>(steps.cosines.columns)};
+}
 
 void project_heads(Planner& planner, const Linear& linear, const Buffer& input,
                    const HeadSteps& steps, const Buffer& product, const Buffer& target,

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "common/head_steps.h"
 #include "layer/steps/linear.h"
 
 namespace tileformer::layer {
@@ -19,6 +20,9 @@ struct HeadSteps {
   Buffer sines;
   std::vector<Run> runs;  // side by side
 };
+
+// Fills in the first of the runs as kernels take them, and returns the tables.
+RotationTables describe_runs(Launcher& at, const HeadSteps& steps, std::span<HeadRun> runs);
 
 // `target` may be the source itself. These add no step where there is nothing to do.
 void prepare_heads(Planner& planner, const HeadSteps& steps, const Buffer& source,

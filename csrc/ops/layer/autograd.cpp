@@ -194,7 +194,7 @@ struct Layer : torch::autograd::Function<Layer> {
   // `edges` is the input, the tensors, and any extra ones that need a gradient.
   static variable_list forward(AutogradContext* context, at::TensorList edges,
                                const LayerCall& call) {
-    const auto& [description, tensors, extras, starts, seed, options] = call.arguments;
+    const auto& [description, tensors, extras, starts, seed, options, part, held] = call.arguments;
     Forwarded forwarded = layer::forward(edges[0], call.arguments, true);
     variable_list variables;
     variables.reserve(tensors.size() + kVariableCount);

@@ -38,6 +38,8 @@ struct Arguments {
   Starts starts;
   MaybeTensor seed;
   Options options;
+  Part part = Part::kWhole;
+  std::optional<int64_t> held_tokens;  // of a memory whose keys are given in its place
 
   const MaybeTensor& extra(int tag) const { return extras.at(tag - kFirstMask); }
 };
