@@ -17,7 +17,6 @@ from tileformer._conversion.probe import StaysFloat64
 from tileformer._diagnostics.explain import recorded_choices
 
 from .accuracy import (
-    assert_accurate,
     assert_accurate_over_draws,
     differentiate,
     stock_training_path,
@@ -137,25 +136,27 @@ def redrawn(model):
 
 
 def check(stock, ours, inputs, *, keeps_weights=False):
-    """On a GPU both get new weights for each draw, unless it `keeps_weights`."""
+    """On a GPU each draw has new weights; or if it `keeps_weights`, new noise in the input."""
     if ours.device.type != "cuda":
         assert_close(fused(ours, lambda: run(ours, inputs)), run(stock, inputs))
         return
 
     def draw(autocast):
+        given = {name: _noisy(x) for name, x in inputs.items()} if keeps_weights else inputs
         if not keeps_weights:
             ours.load_state_dict(redrawn(stock).state_dict())
-        results = fused(ours, lambda: run(ours, inputs, autocast))
+        results = fused(ours, lambda: run(ours, given, autocast))
         with stock_training_path():
-            peer, exact = run(stock, inputs, autocast), widely(stock, lambda m: run(m, inputs))
+            peer, exact = run(stock, given, autocast), widely(stock, lambda m: run(m, given))
         return results, peer, exact, exact
 
     for autocast in (None, torch.bfloat16):
         again = functools.partial(draw, autocast)
-        if keeps_weights:
-            assert_accurate(*again()[:3], autocast or torch.float32)
-        else:
-            assert_accurate_over_draws(again(), again, autocast or torch.float32)
+        assert_accurate_over_draws(again(), again, autocast or torch.float32)
+
+
+def _noisy(x):
+    return x + 0.01 * torch.randn_like(x) if x.is_floating_point() else x
 
 
 def check_saving(stock, ours, folder):
