@@ -188,7 +188,7 @@ bool has_few_tokens(const Problem& problem) {
       return false;
   }
   return tuning::tokens_are_few(problem.tokens(), problem.width) && suits(problem.width) &&
-         problem.rotation.size % (2 * kMultiple) == 0 &&
+         problem.rotation.size / 2 % kMultiple == 0 &&
          (dtype == problem.branch_dtype() ||
           (dtype == DType::kFloat32 && problem.stream_dtype() == dtype));
 }
