@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kMergeThreads)
   const int64_t sequence = row / (params.problem.kv_heads * params.problem.query_rows());
   const int length = exists ? length_of(params, sequence) : 0;
   const int used = plan.used_splits(params.problem.tile_count(length, plan.tile_tokens));
-  admit_next_kernel();
+  if (plan.admits_early) admit_next_kernel();
   await_earlier_kernels();
 
   Partial sum;

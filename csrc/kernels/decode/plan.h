@@ -86,7 +86,8 @@ struct Plan {
   int head_blocks;
   int passes;  // blocks that it takes to cover a head's query rows
   int splits;
-  // The next kernel may start at once. That gains where this one is short, and ends evenly.
+  // The next kernel may start at once. That gains where both are short: a long one's blocks would
+  // settle unevenly, wherever there is room among these.
   bool admits_early;
 
   int block_warps() const { return team_warps * block_heads * slices; }
