@@ -32,9 +32,22 @@ def same_operators_off_the_gpu(device):
 
 def assert_accurate(ours, stock, reference, precision, stock_reference=None):
     """Each argument maps names to tensors. Stock may have a reference of its own."""
-    stock_reference = stock_reference or reference
+    _judge_sizes(_error_sizes(ours, stock, reference, stock_reference or reference), precision)
+
+
+def assert_accurate_on_average(draws, precision):
+    """The rule on each error's mean over `draws`, which are as in `assert_accurate_over_draws`.
+
+    Pretrained models' errors have heavy tails. There the largest of all draws is luck too: by that,
+    PyTorch's default attention breaks the rule against its own math kernel.
+    """
+    each = [_error_sizes(*draw) for draw in draws]
+    _judge_sizes({name: sum(s[name] for s in each) / len(each) for name in each[0]}, precision)
+
+
+def _error_sizes(ours, stock, reference, stock_reference):
+    """By tensor and norm: our error, stock's, and the reference itself."""
     assert ours.keys() == reference.keys()
-    floor = 2 * torch.finfo(precision).eps
     sizes = {}
     for name, exact in reference.items():
         assert ours[name].shape == exact.shape, name
@@ -46,6 +59,11 @@ def assert_accurate(ours, stock, reference, precision, stock_reference=None):
         for order in (torch.inf, 2):
             norms = [torch.linalg.vector_norm(t, order) for t in (error, stock_error, exact)]
             sizes[f"{name}, {order}-norm"] = torch.stack(norms)
+    return sizes
+
+
+def _judge_sizes(sizes, precision):
+    floor = 2 * torch.finfo(precision).eps
     rows = torch.stack([*sizes.values()]).tolist() if sizes else []  # one sync, not dozens
     failures = [
         f"{name}: {own:.3g}; stock {stocks:.3g} of {scale:.3g}"

@@ -17,6 +17,7 @@ from tileformer._conversion.probe import StaysFloat64
 from tileformer._diagnostics.explain import recorded_choices
 
 from .accuracy import (
+    assert_accurate_on_average,
     assert_accurate_over_draws,
     differentiate,
     stock_training_path,
@@ -152,7 +153,11 @@ def check(stock, ours, inputs, *, keeps_weights=False):
 
     for autocast in (None, torch.bfloat16):
         again = functools.partial(draw, autocast)
-        assert_accurate_over_draws(again(), again, autocast or torch.float32)
+        if keeps_weights:
+            count = 16 if any(x.is_floating_point() for x in inputs.values()) else 1
+            assert_accurate_on_average((again() for _ in range(count)), autocast or torch.float32)
+        else:
+            assert_accurate_over_draws(again(), again, autocast or torch.float32)
 
 
 def _noisy(x):
