@@ -27,14 +27,17 @@ _ORIGINALS = {ours: stock for stock, ours in REPLACEMENTS.items()}
 _LIBRARIES = {"transformers": huggingface, "timm": timm}
 
 
-def convert(model: _Model, *, skip_padding: bool = False, save_memory: bool = False) -> _Model:
+def convert(
+    model: _Model, *, skip_padding: bool = False, save_memory: bool = False, fp8: bool = False
+) -> _Model:
     """Turns the `torch.nn` modules in `model` into tileformer's, in place, and returns `model`.
 
     Only the class changes, so parameters, hooks and `state_dict` keys stay. A subclass keeps its
     class, and has its children converted, as does a class whose `forward` is patched. The keywords
     turn those options on in every layer; none is turned off. It warns of what it cannot do.
     """
-    for message in convert_quietly(model, skip_padding=skip_padding, save_memory=save_memory):
+    options = {"skip_padding": skip_padding, "save_memory": save_memory, "fp8": fp8}
+    for message in convert_quietly(model, **options):
         warnings.warn(f"tileformer.convert {message}", stacklevel=2)
     return model
 
@@ -85,7 +88,7 @@ def revert(model: _Model) -> _Model:
         if cls in _ORIGINALS:
             change_class(module, _ORIGINALS[cls])
         if type(module) is not cls:
-            for option in ("skip_padding", "save_memory"):
+            for option in ("skip_padding", "save_memory", "fp8"):
                 module.__dict__.pop(option, None)
     return model
 

@@ -41,5 +41,5 @@ def read_linears(
             return f"{path} {change}"
         else:
             prefixes.append(f"{path}.")
-    weights, biases, _, frozen, _ = projection(layer, *prefixes)
-    return Projection(weights, biases, transposed, frozen, adapters)
+    plain = projection(layer, *prefixes)
+    return Projection(plain.weights, plain.biases, transposed, plain.frozen, adapters)

@@ -39,8 +39,11 @@ class TransformerBlock(nn.Module):
 
     Its children are named as in transformers' Llama layer, or with `qk_norm` Qwen3's, whose
     `state_dict` it loads. `window` counts the query's own key. `dropout` acts on the attention
-    weights and on each branch's output. `skip_padding` and `save_memory` are as for `convert`.
+    weights and on each branch's output. `skip_padding`, `save_memory` and `fp8` are as for
+    `convert`.
     """
+
+    fp8 = False  # for a pickle from before the option
 
     def __init__(
         self,
@@ -64,6 +67,7 @@ class TransformerBlock(nn.Module):
         dtype: torch.dtype | None = None,
         skip_padding: bool = False,
         save_memory: bool = False,
+        fp8: bool = False,
     ) -> None:
         super().__init__()
         _check_counts(d_model=d_model, nhead=nhead, dim_feedforward=dim_feedforward)
@@ -87,7 +91,7 @@ class TransformerBlock(nn.Module):
         make_norm = partial(norm_class, eps=eps, **place)
         self.d_model, self.kv_heads, self.head_size = int(d_model), kv_heads, head_size
         self.rope_theta = None if rope_theta is None else float(rope_theta)
-        self.skip_padding, self.save_memory = skip_padding, save_memory
+        self.skip_padding, self.save_memory, self.fp8 = skip_padding, save_memory, fp8
         self.self_attn = BlockAttention(
             linear,
             make_norm if qk_norm else None,

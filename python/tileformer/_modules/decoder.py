@@ -20,7 +20,7 @@ _PLAIN_LAYERS = forwards(TransformerDecoderLayer)
 class TransformerDecoder(nn.TransformerDecoder):
     """`torch.nn.TransformerDecoder`, with the same arguments and `state_dict`.
 
-    `skip_padding` and `save_memory` are turned on in its layers, as by `convert`.
+    `skip_padding`, `save_memory` and `fp8` are turned on in its layers, as by `convert`.
     """
 
     def __init__(
@@ -31,9 +31,10 @@ class TransformerDecoder(nn.TransformerDecoder):
         *,
         skip_padding: bool = False,
         save_memory: bool = False,
+        fp8: bool = False,
     ) -> None:
         super().__init__(decoder_layer, num_layers, norm)
-        options = {"skip_padding": skip_padding, "save_memory": save_memory}
+        options = {"skip_padding": skip_padding, "save_memory": save_memory, "fp8": fp8}
         turn_on_in_parts(self.layers, IN_A_LAYER, options)
 
     def _call_layers(

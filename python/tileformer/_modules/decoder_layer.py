@@ -24,12 +24,13 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
 
     `skip_padding` computes the real tokens of the target and the memory only, and returns zeros at
     the target's padded positions. `save_memory` holds less for the backward, which recomputes the
-    rest.
+    rest. `fp8` runs the projections in FP8 where that is faster.
     """
 
     # For converted layers, which were not built by this class.
     skip_padding = False
     save_memory = False
+    fp8 = False
 
     def __init__(
         self,
@@ -47,6 +48,7 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         *,
         skip_padding: bool = False,
         save_memory: bool = False,
+        fp8: bool = False,
     ) -> None:
         super().__init__(
             d_model,
@@ -63,7 +65,7 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         )
         self.self_attn.__class__ = self.multihead_attn.__class__ = MultiheadAttention
         self.norm1.__class__ = self.norm2.__class__ = self.norm3.__class__ = LayerNorm
-        self.skip_padding, self.save_memory = skip_padding, save_memory
+        self.skip_padding, self.save_memory, self.fp8 = skip_padding, save_memory, fp8
 
     def _scripted(
         self,

@@ -36,8 +36,8 @@ _WEIGHTS = [owner + name for owner in _OWNERS for name in ("weight", "bias")]
 class TransformerEncoder(nn.TransformerEncoder):
     """`torch.nn.TransformerEncoder`, with the same arguments and `state_dict`.
 
-    `skip_padding` and `save_memory` are turned on in its layers, as by `convert`. `forward` also
-    takes `cache=`, a `KVCache`.
+    `skip_padding`, `save_memory` and `fp8` are turned on in its layers, as by `convert`. `forward`
+    also takes `cache=`, a `KVCache`.
     """
 
     def __init__(
@@ -50,9 +50,10 @@ class TransformerEncoder(nn.TransformerEncoder):
         *,
         skip_padding: bool = False,
         save_memory: bool = False,
+        fp8: bool = False,
     ) -> None:
         super().__init__(encoder_layer, num_layers, norm, enable_nested_tensor, mask_check)
-        options = {"skip_padding": skip_padding, "save_memory": save_memory}
+        options = {"skip_padding": skip_padding, "save_memory": save_memory, "fp8": fp8}
         turn_on_in_parts(self.layers, IN_A_LAYER, options)
 
     def _scripted(

@@ -35,13 +35,14 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
     """`torch.nn.TransformerEncoderLayer`, with the same arguments and `state_dict`.
 
     `skip_padding` computes real tokens only, and returns zeros at padded positions. `save_memory`
-    holds less for the backward, which recomputes the rest. `forward` also takes `cache=`, a
-    `KVCache`.
+    holds less for the backward, which recomputes the rest. `fp8` runs the projections in FP8 where
+    that is faster. `forward` also takes `cache=`, a `KVCache`.
     """
 
     # For converted layers, which were not built by this class.
     skip_padding = False
     save_memory = False
+    fp8 = False
 
     def __init__(
         self,
@@ -59,6 +60,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         *,
         skip_padding: bool = False,
         save_memory: bool = False,
+        fp8: bool = False,
     ) -> None:
         super().__init__(
             d_model,
@@ -75,7 +77,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         )
         self.self_attn.__class__ = MultiheadAttention
         self.norm1.__class__ = self.norm2.__class__ = LayerNorm
-        self.skip_padding, self.save_memory = skip_padding, save_memory
+        self.skip_padding, self.save_memory, self.fp8 = skip_padding, save_memory, fp8
 
     def _scripted(
         self,

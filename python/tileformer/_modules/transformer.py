@@ -23,8 +23,8 @@ IN_A_TRANSFORMER: Replacements = {
 class Transformer(nn.Transformer):
     """`torch.nn.Transformer`, with the same arguments and `state_dict`.
 
-    `skip_padding` and `save_memory` are turned on in its layers, as by `convert`. Without either,
-    a `custom_encoder` or `custom_decoder` is left as it is.
+    `skip_padding`, `save_memory` and `fp8` are turned on in its layers, as by `convert`. Without
+    any of them, a `custom_encoder` or `custom_decoder` is left as it is.
     """
 
     def __init__(
@@ -47,6 +47,7 @@ class Transformer(nn.Transformer):
         *,
         skip_padding: bool = False,
         save_memory: bool = False,
+        fp8: bool = False,
     ) -> None:
         super().__init__(
             d_model,
@@ -68,7 +69,7 @@ class Transformer(nn.Transformer):
         for stack, custom in ((self.encoder, custom_encoder), (self.decoder, custom_decoder)):
             if custom is None:
                 replace_classes(stack, IN_A_TRANSFORMER)
-        options = {"skip_padding": skip_padding, "save_memory": save_memory}
+        options = {"skip_padding": skip_padding, "save_memory": save_memory, "fp8": fp8}
         turn_on_in_parts(self.children(), IN_A_TRANSFORMER, options)
 
     @scripted_as(nn.Transformer.forward)  # which needs no global of its own file but `Tensor`

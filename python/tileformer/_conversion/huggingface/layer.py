@@ -41,6 +41,7 @@ class Layer(nn.Module):
     family: ClassVar[Family]
     skip_padding = False
     save_memory = False
+    fp8 = False
     _keeps_first_position = False  # for a head that reads it, though it may be padding
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -34,6 +34,7 @@ class Block(vision_transformer.Block):
     """It keeps timm's name, by which FSDP's and Accelerate's settings find the layers."""
 
     save_memory = False
+    fp8 = False
 
     def forward(
         self,
