@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,6 +48,36 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 EXTRA_COUNT = 7
 
 
+def _rounded_to_fp8(x: Tensor, axes: tuple[int, ...] = (-1,)) -> Tensor:
+    """To E4M3, under the power of two that puts the largest magnitude along `axes` in [128, 256).
+
+    An inf or a NaN makes NaN of all that shares its scale.
+    """
+    largest = x.abs().amax(axes, keepdim=True).double().clamp_min(1e-300)
+    scale = 256 * largest.frexp().mantissa / largest
+    return ((x * scale).to(torch.float8_e4m3fn).double() / scale).to(widened(x).dtype)
+
+
+class _Fp8Product(torch.autograd.Function):
+    """`x @ weight.T` and its two gradients, each from rounded operands, in float32 or wider.
+
+    The kernels may scale parts of a row apart, which moves only elements under 2^-13 of its
+    largest. They may also save a gate's two halves in FP8, which is not modelled here.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        x = _rounded_to_fp8(x)
+        ctx.save_for_backward(x, weight)
+        return x @ _rounded_to_fp8(weight).to(x.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        (x, weight), grad = ctx.saved_tensors, _rounded_to_fp8(grad)
+        grad_x = grad @ _rounded_to_fp8(weight, (0, 1)).to(grad.dtype)
+        return grad_x, grad.flatten(0, -2).T @ x.flatten(0, -2)
+
+
 @dataclass
 class Reference:
     description: Description
@@ -57,6 +88,7 @@ class Reference:
     sequences: Sequences | None = None
     memory: Memory | None = None
     rotation: Rotation | None = None
+    heeds_fp8: bool = True  # otherwise no projection is rounded to it
     # Left by a call, for each attention: the projections of the tokens that it attends to. Their
     # last axis ends with the keys, after any norm and rotation, and then the values.
     keys: list[Tensor] = field(default_factory=list)
@@ -115,7 +147,12 @@ class Reference:
         ]
         first, end, _ = outputs.indices(starts[-1])
         bias = torch.cat(biases)[outputs].to(dtype) if biases else None
-        y = _aten.linear(x.to(dtype), torch.cat(weights)[outputs].to(dtype), bias)
+        weight = torch.cat(weights)[outputs]
+        if projection.fp8 and self.heeds_fp8:
+            y = _Fp8Product.apply(x.to(dtype), weight)
+            y = (y if bias is None else y + bias).to(dtype)
+        else:
+            y = _aten.linear(x.to(dtype), weight.to(dtype), bias)
         for adapter in projection.adapters:
             left, right = starts[adapter.part] - first, end - starts[adapter.part + 1]
             if left < 0 or right < 0:
@@ -202,7 +239,8 @@ def backward(
 ) -> list[_Maybe]:
     """The gradients of the input, and then of `tensors`: the description's, and the extra ones.
 
-    `grads` are the output's, and those of any keys that were returned.
+    `grads` are the output's, and those of any keys that were returned. These are the gradients of
+    the layer without FP8, which FP8's stand for: rounding has no derivative to take again.
     """
     description, input, grad_output = from_text(text), input_or_saved, grads[0]
     assert grad_output is not None
@@ -224,7 +262,7 @@ def backward(
         memory_masks = Masks(memory_padding, memory_general, memory_causal, options.true_keeps)
         memory = Memory(source, memory_masks, memory_sequences)
         call = masks, options.autocast_dtype, seed, sequences, memory, Rotation(cos, sin)
-        layer = Reference(description, named, *call)
+        layer = Reference(description, named, *call, heeds_fp8=False)
         return [layer(x), *layer.keys][: len(grads)]
 
     input = _C.as_input(input.to(grad_output.dtype), 0)
