@@ -62,7 +62,8 @@ class Parser {
 
   Projection projection(py::handle fields) {
     Projection result{.transposed = fields["transposed"].cast<bool>(),
-                      .frozen = fields["frozen"].cast<bool>()};
+                      .frozen = fields["frozen"].cast<bool>(),
+                      .fp8 = fields["fp8"].cast<bool>()};
     for (const py::handle name : fields["weights"]) result.weights.push_back(tensor(name));
     for (const py::handle name : fields["biases"]) result.biases.push_back(maybe_tensor(name));
     for (const py::handle adapter : fields["adapters"]) {
@@ -128,6 +129,8 @@ void check(const Description& layer) {
                 (!block.is_scaled() && !block.output_norm && block.norm.weight_offset == 0),
             "only a pre-norm layer can scale or normalise a branch, or offset a norm's weight");
     require(!block.scale || !block.output_norm, "a branch has a scale or a norm, not both");
+    require(attention != nullptr || block.first.fp8 == block.last.fp8,
+            "both of a feed-forward block's projections are in FP8, or neither");
     if (attention == nullptr) continue;
     check(*attention, layer.batch_first);
     ++attentions.at(attention->cross ? 1 : 0);

@@ -12,6 +12,7 @@
 #include "ops/gradients.h"
 #include "ops/layer/autograd.h"
 #include "ops/layer/cached.h"
+#include "tuning/fp8.h"
 
 namespace tileformer {
 namespace {
@@ -95,6 +96,9 @@ void bind_plans(py::module_& module) {
              return plan_backward(problem, wanted);
            });
   module.def("score_pitch", score_pitch);
+  module.attr("FP8_WIDTH_MULTIPLE") = kFp8WidthMultiple;
+  module.def("has_fp8", [](int capability) { return tuning::architecture(capability).has_hopper_kernels; });
+  module.def("fp8_fewest_tokens", tuning::fp8_fewest_tokens);
 
   py::class_<Plan>(module, "Plan")
       .def_readonly("pooled", &Plan::pooled)

@@ -40,6 +40,7 @@ struct Projection {
   bool transposed = false;                 // its one weight is [inputs, outputs]
   bool frozen = false;                     // a hint that no weight will want a gradient
   std::vector<Adapter> adapters;
+  bool fp8 = false;  // its weights' products, but not its adapters'
 
   std::vector<int> present_biases() const {
     std::vector<int> present;

@@ -36,6 +36,7 @@ class Projection(NamedTuple):
     transposed: bool = False  # its one weight is [inputs, outputs]
     frozen: bool = False  # a hint that nothing need be saved for the weights' gradients
     adapters: tuple[Adapter, ...] = ()
+    fp8: bool = False  # its weights' products; both of a feed-forward block's, or neither
 
 
 class Norm(NamedTuple):
