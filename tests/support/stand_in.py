@@ -15,7 +15,7 @@ from tileformer._blocks.description import attentions, from_text, tensor_names
 from tileformer._blocks.reference import Reference
 from tileformer._decoding import kv_format
 from tileformer._decoding.scoring import Scoring
-from tileformer._dispatch import paths
+from tileformer._dispatch import fp8, paths
 from tileformer._dispatch.controls import settings
 from tileformer._ops.masks import hidden_positions
 from tileformer._ops.reference import kernels
@@ -23,6 +23,7 @@ from tileformer._ops.reference.attention import attend
 from tileformer._ops.variant import Variant
 
 _CHOOSERS = "_dispatch.fused", "_conversion.timm.block", "_conversion.huggingface.layer"
+H100 = 90, 132  # its compute capability and multiprocessors
 
 
 def _choose(_input, _others=(), *, module, unfused_because=None, **_):
@@ -136,8 +137,12 @@ _PACKING = {
 
 @contextlib.contextmanager
 def reference_for_kernels(packs=False):
-    """Dropout's rates must be 0 or 1. Unless it `packs`, `skip_padding` zeroes the padding."""
+    """Dropout's rates must be 0 or 1. Unless it `packs`, `skip_padding` zeroes the padding.
+
+    `fp8` chooses as on an H100, in any dtype.
+    """
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.multiple(fp8, _obstacle=lambda _: None, _gpu=lambda _: H100))
         stack.enter_context(mock.patch.object(Layers, "results", _results))
         stack.enter_context(
             mock.patch.multiple(cached, project=_project, finish=_finish, step=_step)
@@ -153,6 +158,11 @@ def reference_for_kernels(packs=False):
                     mock.patch.object(module, "can_pack", lambda: packs, create=True)
                 )
         yield
+
+
+def fp8_from(tokens):
+    """Has FP8 pay from so many tokens, at any width that it can take."""
+    return mock.patch.object(_C, "fp8_fewest_tokens", lambda *_: tokens)
 
 
 def rows_of_layers(model, *inputs, autocast=None, **arguments):

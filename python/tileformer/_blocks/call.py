@@ -1,6 +1,6 @@
 """Running described layers on the kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -29,10 +29,18 @@ class Layers(NamedTuple):
     attention: str  # the kind
     memory: Memory | None = None
     rotation: Rotation | None = None  # of packed tokens, it is packed too
+    # With `fp8`: from the descriptions, and the numbers of tokens and of the memory's, to the
+    # descriptions whose precisions suit those numbers.
+    choose_precisions: Callable[[Sequence[str], int, int], Sequence[str]] | None = None
 
     def within(self, left: int, right: int) -> "Layers":
         """With that window on each one's self-attention."""
         return Layers([with_window(text, left, right) for text in self.descriptions], *self[1:])
+
+    def for_tokens(self, tokens: int, memory_tokens: int) -> "Layers":
+        if self.choose_precisions is None:
+            return self
+        return Layers(self.choose_precisions(self.descriptions, tokens, memory_tokens), *self[1:])
 
     def one_by_one(self) -> list["Layers"]:
         pairs = zip(self.descriptions, self.tensors, strict=True)
@@ -46,7 +54,7 @@ class Layers(NamedTuple):
         self, tokens: Tensor, sequences: Sequences | None, returns_keys: bool
     ) -> Sequence[Tensor]:
         """The output; and with `returns_keys`, which is for one layer, `Reference.keys`."""
-        descriptions, tensors, batch_first, masks, attention, memory, rotation = self
+        descriptions, tensors, batch_first, masks, attention, memory, rotation, _ = self
         if tokens.dim() == 2:
             axis = 0 if batch_first else 1
             memory = memory and memory._replace(tokens=memory.tokens.unsqueeze(axis))

@@ -19,6 +19,7 @@ class _Settings:
     attention: str = "auto"
     stock_only: bool = False
     observer: Callable[..., None] | None = None  # is told each module's choice
+    fp8_observer: Callable[..., None] | None = None  # and which projections are in FP8
 
 
 settings = _Settings()

@@ -1,12 +1,14 @@
 """Whether layers run fused: one, or a whole stack in one call."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from torch import Tensor, nn
 
 from .._blocks.call import Layers
 from .._blocks.description import WIDEST_HEAD, attentions
 from .._ops.masks import Masks, Memory, Rotation
+from . import fp8
 from .children import watched_everywhere
 from .controls import settings
 from .paths import AttentionCall, choose
@@ -37,6 +39,7 @@ def fuse(
     tensors: list[Sequence[Tensor]] = []
     last: Reading | None = None
     memory: Memory | None = None
+    requests: tuple[fp8.Request, ...] = ()
     for layer in layers:
         reading, own = (watcher, ()) if watcher else read(layer, reader)
         chooser = layer if owner is None else owner
@@ -66,6 +69,10 @@ def fuse(
             path, _, kind = choose(x, others, module=chooser, attention=call, path="fused")
         elif reading.drops:  # the choice is the last one's, unless this one has a past of its own
             path = settle_path(layer, x.get_device(), path, True)
+        if reading.fp8_parts:
+            if not requests:
+                obstacle = fp8.why_unavailable(x)
+            requests += (fp8.Request(len(descriptions), chooser, reading.fp8_parts),)
         if path != "fused":
             return None
         descriptions.append(reading.text)
@@ -74,7 +81,15 @@ def fuse(
     if last is None:
         return None
     kind = kind or "portable"  # any, if it is unused
-    return Layers(descriptions, tensors, batch_first, masks, kind, memory, rotation)
+    if not requests:
+        return Layers(descriptions, tensors, batch_first, masks, kind, memory, rotation)
+    precisions = partial(fp8.choose_precisions, requests, x.get_device(), obstacle)
+    fused = Layers(descriptions, tensors, batch_first, masks, kind, memory, rotation, precisions)
+    return fused.for_tokens(_count_tokens(x), _count_tokens(memory.tokens) if memory else 0)
+
+
+def _count_tokens(x: Tensor) -> int:
+    return x.size(0) * x.size(1) if x.dim() == 3 else x.size(0)
 
 
 def _layout(reading: Reading) -> tuple[object, ...]:

@@ -128,7 +128,7 @@ def _results(
     plans = (plan,) if memory_plan is None else (plan, memory_plan)
     if all(own.tokens == own.ranks.numel() for own in plans):
         return layers.results(src, None, returns_keys)
-    unbatched = src.dim() == 2
+    layers, unbatched = layers.for_tokens(plan.tokens, plans[-1].tokens), src.dim() == 2
     batch_first, masks, memory = layers.batch_first or unbatched, layers.masks, layers.memory
 
     def packed(x: Tensor, plan: _C.PackingPlan, masks: Masks) -> Tensor:

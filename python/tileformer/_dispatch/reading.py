@@ -21,6 +21,7 @@ from .._runtime import extension
 from .._runtime.internals import is_jit_tracing, member
 from .._runtime.tensors import unusual_tensor
 from .._runtime.tracing import as_constant
+from .fp8 import Part, read_parts
 
 # A layer's description, or the reason why its children must be called. It looks at nothing but the
 # modules' own attributes, hooks and classes, since only those are in a fingerprint.
@@ -36,6 +37,7 @@ class Reading(NamedTuple):
     head_size: int | None  # as in `Attention`
     only_for_tiles: str | None  # a feature that is not fused beside materialised attention
     drops: bool
+    fp8_parts: tuple[Part, ...]  # none, without the keyword
 
 
 # By fingerprint and reader: the result, and what picks its tensors from the fingerprint's.
@@ -70,11 +72,12 @@ def _read_afresh(layer: nn.Module, reader: Reader) -> tuple[Reading | str, Seque
     if heads[:1] != heads[-1:]:
         return "its two attentions have different numbers of heads, or head sizes", ()
     count, size = heads[0] if heads else (0, None)
-    drops = seed_count(description) > 0
-    reading = Reading(
-        description, to_text(description), count, size, _only_for_tiles(description), drops
-    )
-    return unusual_tensor(tensors) or reading, tensors
+    if reason := unusual_tensor(tensors):
+        return reason, tensors
+    text, drops = to_text(description), seed_count(description) > 0
+    parts = read_parts(description, tensors) if getattr(layer, "fp8", False) else ()
+    reading = Reading(description, text, count, size, _only_for_tiles(description), drops, parts)
+    return reading, tensors
 
 
 def _only_for_tiles(description: Description) -> str | None:

@@ -57,6 +57,16 @@ def as_constant(number: float) -> float:
     return float(number)
 
 
+def reaches(size: int, least: int) -> bool:
+    """torch.compile guards the answer. Export takes a dynamic size for large, if it can be."""
+    if not torch.compiler.is_compiling():
+        return size >= least
+    shapes = torch.fx.experimental.symbolic_shapes
+    if is_exporting():  # a guard would narrow the range that the user asked for
+        return not shapes.statically_known_true(size < least)
+    return shapes.guard_or_true(size >= least)
+
+
 def can_leave_graph() -> bool:
     """Whether torch.compile is tracing this call, and would let `outside_graph` run."""
     return torch.compiler.is_dynamo_compiling() and _may_break_graph()
