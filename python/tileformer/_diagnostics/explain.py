@@ -13,6 +13,8 @@ from .._dispatch.paths import Choice
 from .._dispatch.recomputation import FASTEST_FIRST
 from .._modules.replacement import HIDDEN
 
+_WITHOUT_FP8 = "the children that it calls run without FP8"
+
 
 class Row(NamedTuple):
     name: str  # as in named_modules
@@ -34,7 +36,7 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
 
     A module that is called several times is reported with its slowest path. The children of a
     fused layer are not called, and have no rows. A transformer layer that is not tileformer's has
-    one, which says why.
+    one, which says why. With `fp8`, a layer's reason goes on to say which projections ran in FP8.
     """
     with recorded_choices() as choices:
         model(*args, **kwargs)
@@ -43,19 +45,34 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
 
 @contextlib.contextmanager
 def recorded_choices() -> Iterator[dict[int, Choice]]:
-    """Each module's slowest choice within the block, by its `id`."""
+    """Once the block has ended, each module's slowest choice within it, by its `id`."""
     choices: dict[int, Choice] = {}
+    precisions: dict[int, tuple[int, str]] = {}  # how many parts were in FP8, and in words
 
     def observe(module: nn.Module, choice: Choice) -> None:
         earlier = choices.get(id(module), choice)
         choices[id(module)] = max(earlier, choice, key=lambda c: FASTEST_FIRST.index(c.path))
 
-    with changed("observer", observe):
+    def observe_fp8(module: nn.Module, count: int, account: str) -> None:
+        """On a tie the later one stands, since packing chooses again for the real tokens."""
+        if count <= precisions.get(id(module), (count,))[0]:
+            precisions[id(module)] = count, account
+
+    with changed("observer", observe), changed("fp8_observer", observe_fp8):
         yield choices
+    for key, (_, account) in precisions.items():
+        if (choice := choices[key]).path == "fused":
+            choices[key] = choice._replace(reason=f"{choice.reason}; {account}")
 
 
 def report(model: nn.Module, choices: dict[int, Choice]) -> Report:
     return Report(_rows(model, choices))
+
+
+def layers_with_fp8(model: nn.Module) -> list[Any]:
+    """Another library's modules may have an attribute of that name too."""
+    ours = tuple(known_classes(model).values())
+    return [m for m in model.modules() if isinstance(m, ours) and vars(m).get("fp8")]
 
 
 def table(lines: Sequence[Sequence[str]]) -> str:
@@ -89,6 +106,7 @@ def _rows(model: nn.Module, choices: dict[int, Choice]) -> Iterator[Row]:
         return Choice("composed" if has_kernels else "stock", reason)
 
     fused_away: set[int] = set()
+    with_fp8 = set(map(id, layers_with_fp8(model)))
     for name, module in model.named_modules():
         choice = choices.get(id(module))
         if choice is None and id(module) not in fused_away:
@@ -97,4 +115,6 @@ def _rows(model: nn.Module, choices: dict[int, Choice]) -> Iterator[Row]:
             continue
         if choice.path == "fused":
             fused_away.update(map(id, module.modules()))
+        elif id(module) in with_fp8:
+            choice = choice._replace(reason=f"{choice.reason}; {_WITHOUT_FP8}")
         yield Row(name, type(module).__name__, choice.path, choice.attention, choice.reason)

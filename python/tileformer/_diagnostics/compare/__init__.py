@@ -7,9 +7,10 @@ from torch import nn
 
 from ..._conversion.convert import check_model
 from ..._decoding.cache import KVCache
+from ..explain import layers_with_fp8
 from . import cost, sides
 from .agreement import Agreement
-from .result import Comparison
+from .result import Comparison, Figures
 from .snapshot import Generators, Values
 from .step import Step
 
@@ -19,21 +20,27 @@ def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Comparison:
 
     The result prints as a table, and has `output_difference`, `gradient_difference`, `seconds` and
     `peak_bytes`. The model, its gradients, the arguments and the generators are left as they were.
+    If the model has `fp8`, the table also has every figure without it.
     """
     _check(model, (*args, *kwargs.values()))
     step, values, generators = Step(model, args, kwargs), Values(model), Generators()
-    agreement = Agreement(step, values, generators)
+    own = [sides.ours, sides.without_fp8] if layers_with_fp8(model) else [sides.ours]
+    agreement, raced = Agreement(step, values, generators), [sides.stock, *own]
     try:
         with sides.uncompiled():
-            outputs, gradients = agreement.measure()
-            seconds, peak_bytes = cost.seconds(step), cost.peak_bytes(step)
+            differences = agreement.measure(own)
+            seconds, peaks = cost.seconds(step, raced), cost.peak_bytes(step, raced)
     finally:
         generators.restore()
         values.restore()
     notes = agreement.notes
     if sides.is_compiled(model):
         notes.append("Both sides ran without torch.compile.")
-    return Comparison(outputs, gradients, seconds, peak_bytes, tuple(notes))
+    ours, *others = (
+        Figures(*worst, (seconds[0], seconds[i]), None if peaks is None else (peaks[0], peaks[i]))
+        for i, worst in enumerate(differences, 1)
+    )
+    return Comparison(*ours, tuple(notes), *others)
 
 
 def _check(model: nn.Module, arguments: tuple[Any, ...]) -> None:

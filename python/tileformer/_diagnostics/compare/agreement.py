@@ -2,12 +2,13 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from ..explain import Report, recorded_choices, report
+from ..._dispatch.fp8 import IN_FP8
+from ..explain import Report, Row, recorded_choices, report
 from . import differences, padding, sides
 from .differences import Worst
 from .snapshot import Generators, Values
@@ -15,6 +16,10 @@ from .step import Step
 from .tensors import on_host
 
 _UNCONVERTED = "Nothing that this model ran could be converted."
+_FP8 = (
+    "FP8 keeps 4 significant bits, so it is expected to move a layer's results by several percent. "
+    "The differences without it are those to judge the conversion by."
+)
 
 
 class Agreement:
@@ -22,28 +27,34 @@ class Agreement:
 
     def __init__(self, step: Step, values: Values, generators: Generators) -> None:
         self._step, self._values, self._generators = step, values, generators
-        self._by_eval = self._had_dropout = False
+        self._by_eval = self._had_dropout = self._ran_fp8 = False
         self.notes: list[str] = []
 
-    def measure(self) -> tuple[Worst, Worst | None]:
-        """Of the outputs, and of the gradients."""
+    def measure(self, own: Sequence[sides.Side]) -> list[tuple[Worst, Worst | None]]:
+        """For our side, and then for any without FP8: of the outputs, and of the gradients."""
         with sides.fast_path_off():
-            outputs = self._compare_outputs()
+            outputs = self._compare_outputs(own[1:])
             stock, ours = self._gradients(sides.stock), self._gradients(sides.ours)
-        gradients = differences.of_gradients(ours, stock)
-        if gradients is not None:
-            self._note_non_finite("gradients", gradients, ours, stock)
-        self._note_fast_path(outputs)
-        return outputs, gradients
+            gradients = [differences.of_gradients(ours, stock)]
+            if gradients[0] is not None:
+                self._note_non_finite("gradients", gradients[0], ours, stock)
+            del ours  # so that the host holds two sides' at most
+            gradients += [differences.of_gradients(self._gradients(s), stock) for s in own[1:]]
+        self._note_fast_path(outputs[-1], own[-1])
+        if self._ran_fp8:
+            self.notes.append(_FP8)
+        return list(zip(outputs, gradients, strict=True))
 
-    def _compare_outputs(self) -> Worst:
+    def _compare_outputs(self, others: Sequence[sides.Side]) -> list[Worst]:
         stock = self._stock_outputs()
         if not stock:
             raise ValueError("the model returned no tensor, so there is nothing to compare")
-        with self._on(sides.ours), recorded_choices() as choices:
-            ours = self._forward()
+        with self._on(sides.ours):
+            with recorded_choices() as choices:
+                ours = self._forward()
             rows = report(self._step.model, choices)
         self.notes[:0] = _path_notes(rows) if choices else self._unconverted_notes()
+        self._ran_fp8 = any(IN_FP8 in row.reason for row in rows)
         self._find_real_tokens(ours, stock)
         worst = differences.of_outputs(ours, stock, self._step.real_tokens)
         if worst.name not in ours.keys() & stock.keys():
@@ -51,7 +62,8 @@ class Agreement:
         elif ours[worst.name].shape != stock[worst.name].shape:
             self.notes.append(f"The sides' shapes of {worst.name} differ.")
         self._note_non_finite("outputs", worst, ours, stock)
-        return worst
+        real = self._step.real_tokens
+        return [worst, *(differences.of_outputs(self._outputs(s), stock, real) for s in others)]
 
     def _unconverted_notes(self) -> list[str]:
         if not self._step.gpus:
@@ -97,12 +109,12 @@ class Agreement:
             "difference can mean that the model reads them, as pooling without the mask does."
         )
 
-    def _note_fast_path(self, worst: Worst) -> None:
+    def _note_fast_path(self, worst: Worst, side: sides.Side) -> None:
         """The differences are from stock's training path, but a user may have been on the other."""
         attentions = [m for m in self._step.model.modules() if isinstance(m, nn.MultiheadAttention)]
         if all(m.training for m in attentions) or not torch.backends.mha.get_fastpath_enabled():
             return
-        ours, stock = self._outputs(sides.ours), self._outputs(sides.stock)
+        ours, stock = self._outputs(side), self._outputs(sides.stock)
         fast = differences.of_outputs(ours, stock, self._step.real_tokens).difference
         if worst.difference >= 0 and not fast <= 4 * worst.difference + 1e-5:  # either may be NaN
             self.notes.append(
@@ -149,8 +161,12 @@ class Agreement:
 def _path_notes(rows: Report) -> list[str]:
     if all(row.path == "stock" for row in rows):
         return [f"Both sides ran on stock operators, because {rows[0].reason}."]
-    counts = Counter(
-        (row.module, row.path if row.path in ("fused", "kernels") else f"{row.path}: {row.reason}")
-        for row in rows
-    )
+    counts = Counter((row.module, _path_note(row)) for row in rows)
     return [f"{count} x {module}, {path}" for (module, path), count in counts.items()]
+
+
+def _path_note(row: Row) -> str:
+    """Of the reason for a fast path, only what follows it about FP8."""
+    is_fast = row.path in ("fused", "kernels")
+    detail = row.reason.partition("; ")[2] if is_fast else row.reason
+    return f"{row.path}: {detail}" if detail else row.path

@@ -1,31 +1,31 @@
-"""The time and the peak memory of both sides, as the user runs the model."""
+"""The time and the peak memory of each side, as the user runs the model."""
 
 import statistics
 import time
+from collections.abc import Sequence
 
 import torch
 
 from . import sides
 from .step import Step
 
-_SIDES = (sides.stock, sides.ours)
 _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 8
 _TURN_SECONDS = 0.05
 _MOST_STEPS_A_TURN = 10
 _BUDGET_SECONDS = 3.0
 
 
-def seconds(step: Step) -> tuple[float, float]:
+def seconds(step: Step, raced: Sequence[sides.Side]) -> list[float]:
     """Each side's median. A GPU is slowed by what it ran last, so they take turns to go first."""
-    times: dict[sides.Side, list[float]] = {side: [] for side in _SIDES}
+    times: dict[sides.Side, list[float]] = {side: [] for side in raced}
     deadline = time.perf_counter() + _BUDGET_SECONDS
     for round in range(_MOST_ROUNDS):
         if round >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
             break
-        for side in _SIDES[:: -1 if round % 2 else 1]:
+        for side in raced[:: -1 if round % 2 else 1]:
             with side(step.model):
                 times[side] += _turn(step)
-    return statistics.median(times[sides.stock]), statistics.median(times[sides.ours])
+    return [statistics.median(times[side]) for side in raced]
 
 
 def _turn(step: Step) -> list[float]:
@@ -50,9 +50,9 @@ def _synchronise(step: Step) -> None:
         torch.cuda.synchronize(gpu)
 
 
-def peak_bytes(step: Step) -> tuple[int, int] | None:
+def peak_bytes(step: Step, raced: Sequence[sides.Side]) -> list[int] | None:
     """The rise over a step, once the libraries have their workspaces."""
-    return (_peak_bytes(step, sides.stock), _peak_bytes(step, sides.ours)) if step.gpus else None
+    return [_peak_bytes(step, side) for side in raced] if step.gpus else None
 
 
 def _peak_bytes(step: Step, side: sides.Side) -> int:

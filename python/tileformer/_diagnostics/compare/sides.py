@@ -13,6 +13,7 @@ from ..._dispatch.controls import changed
 from ..._modules.block import TransformerBlock
 from ..._modules.block_parts import BlockAttention
 from ..._runtime import internals
+from ..explain import layers_with_fp8
 from .snapshot import attributes_restored, tensors_aliased
 
 Side = Callable[[nn.Module], AbstractContextManager[None]]
@@ -26,12 +27,20 @@ def ours(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def without_fp8(model: nn.Module) -> Iterator[None]:
+    with ours(model):
+        for layer in layers_with_fp8(model):
+            layer.fp8 = False
+        yield
+
+
+@contextlib.contextmanager
 def stock(model: nn.Module) -> Iterator[None]:
     with attributes_restored(model), tensors_aliased(model), contextlib.ExitStack() as stack:
         revert(model)
         for block in model.modules():
             if isinstance(block, TransformerBlock):  # which has no stock class to become
-                block.skip_padding = False
+                block.skip_padding = block.fp8 = False
         for theirs, own in REPLACEMENTS.items():  # for subclasses, which `revert` leaves
             stack.enter_context(changed("forward", theirs.forward, own))
         stack.enter_context(no_kernels())
