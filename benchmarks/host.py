@@ -28,9 +28,7 @@ from .workloads import MAIN, Inputs, Workload, stock_stack
 
 # bert-base's layers, on sentences short enough for the host to matter.
 STACK = dataclasses.replace(MAIN["bert-base"], seq=128)
-TINY = dataclasses.replace(
-    STACK, layers=2, d_model=32, nhead=2, dim_feedforward=64, batch=2, seq=16
-)
+TINY = STACK.tiny()
 NEW_SIZES = 8
 CALLS_A_SIZE = 8
 READINGS = 4

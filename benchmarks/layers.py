@@ -58,7 +58,7 @@ def layer_job(workload: Workload, training: bool, peers: Sequence[str]) -> Calla
     def measure() -> list[Row]:
         weighed = [name for name in ("tileformer", "save_memory", "eager") if name in built]
         peaks = (
-            {name: _stack_peak_bytes(built[name]) / 2**20 for name in weighed} if training else {}
+            {name: stack_peak_bytes(built[name]) / 2**20 for name in weighed} if training else {}
         )
         steps: dict[str, Callable[[], object]] = {
             name: check(name, graphed(step), noise) if name in GRAPHED else step
@@ -84,7 +84,7 @@ def layer_job(workload: Workload, training: bool, peers: Sequence[str]) -> Calla
     return measure
 
 
-def _stack_peak_bytes(step: Step) -> int:
+def stack_peak_bytes(step: Step) -> int:
     """The input's gradient counts, since in a whole model it would not outlive its step."""
     return step()[1].nbytes + peak_bytes(step)
 
@@ -121,7 +121,7 @@ def scaling_job(workload: Workload) -> Callable[[], list[Row]]:
             "figures": {
                 "GFLOP a layer": 12 * products / 1e9,
                 "ms a layer": race({"": graphed(step)})[""] * 1e3 / w.layers,
-                "MiB": (_stack_peak_bytes(step) + gradient_bytes) / 2**20,
+                "MiB": (stack_peak_bytes(step) + gradient_bytes) / 2**20,
             },
         }
 

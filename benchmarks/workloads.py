@@ -1,7 +1,7 @@
 """The workloads, and the model and inputs that each stands for."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,10 @@ class Workload:
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(DEVICE, torch.bfloat16, self.precision == "amp", cache_enabled=False)
+
+    def tiny(self) -> "Workload":
+        narrow = replace(self, layers=2, d_model=32, nhead=2, dim_feedforward=64)
+        return replace(narrow, batch=2, seq=16, lengths=[8, 16] if self.lengths else None)
 
 
 def load_workloads(path: Path) -> dict[str, Workload]:

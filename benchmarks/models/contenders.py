@@ -31,12 +31,15 @@ class Contender:
         self._call: Callable[[Batch], Tensor] = self.model
         self._patches: Context = contextlib.nullcontext
         self._own_gradient: Tensor | None = None  # for a backward that overwrites it
-        if name == "tileformer":
-            tileformer.convert(self.model.model, skip_padding=case.lengths is not None)
+        if name in ("tileformer", "fp8"):
+            packs = case.lengths is not None
+            tileformer.convert(self.model.model, skip_padding=packs, fp8=name == "fp8")
         elif name == "compiled-graph":
             self._call = torch.compile(self.model, dynamic=False)
         elif name == "compiled-layers":
             _compile_layers(self.model)
+        elif name == "torchao":
+            _compile_layers(apply_torchao(self.model))
         elif name == "liger":
             self._patches = _apply_liger(case, self.model.model)
             self._own_gradient = torch.empty(0, dtype=case.dtype, device=DEVICE)
@@ -107,6 +110,13 @@ def _compile_layers(model: nn.Module) -> None:
     for path, layer in _layers(model).items():
         stack, _, name = path.rpartition(".")
         setattr(model.get_submodule(stack), name, torch.compile(layer, dynamic=False))
+
+
+def apply_torchao(model: nn.Module) -> nn.Module:
+    """Every `nn.Linear` in FP8, with a scale for each tensor, which is its fastest recipe."""
+    float8 = importlib.import_module("torchao.float8")
+    recipe = float8.Float8LinearConfig.from_recipe_name("tensorwise")
+    return float8.convert_to_float8_training(model, config=recipe)
 
 
 def _liger_patcher(case: Case) -> Callable[..., None] | None:

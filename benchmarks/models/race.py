@@ -1,15 +1,14 @@
 """The race on one whole model."""
 
 import gc
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
 
 from ..agreement import pooled_distance, require_agreement, tolerance
 from ..device import ON_GPU
+from ..notes import noting_failure, noting_our_warnings
 from ..parallel import Row
 from ..timing import ROUND_SECONDS, graphed, peak_bytes, race
 from .cases import Case
@@ -29,10 +28,10 @@ def model_job(case: Case, peers: Sequence[str]) -> Callable[[], list[Row]]:
     notes: list[str] = []
     errors: dict[str, dict[str, float]] = {}
     eager = Contender("eager", case, batches)
-    reference = _results(eager, batches[0], dropout=False)
+    reference = results_of(eager, batches[0], dropout=False)
 
     def errors_of(contender: Contender, *, dropout: bool) -> dict[str, float]:
-        found = _results(contender, batches[0], dropout=dropout)
+        found = results_of(contender, batches[0], dropout=dropout)
         return {part: pooled_distance(found[part], reference[part]) for part in reference}
 
     noise = max(errors_of(eager, dropout=True).values())
@@ -49,28 +48,24 @@ def model_job(case: Case, peers: Sequence[str]) -> Callable[[], list[Row]]:
             notes.append(f"{name} strays from eager by {found:.3g}, and dropout by {noise:.3g}")
         return contender
 
-    with _noting_our_warnings(notes):
+    with noting_our_warnings(notes):
         built = {"tileformer": checked("tileformer")}
         reasons = built["tileformer"].why_not_fused(batches[0])
     notes += [f"a layer is not fused, because {why}" for why in dict.fromkeys(reasons) if why]
     for peer in peers:
-        with _noting_failure(peer, notes):
+        with noting_failure(peer, notes):
             if applies(peer, case):
                 built[peer] = eager if peer == "eager" else checked(peer)
-    if case.fine_tune:  # cuDNN plans each new length once
-        for batch in {batch["input_ids"].shape: batch for batch in batches}.values():
-            for contender in built.values():
-                contender.passes(batch)
-                contender.model.zero_grad()
+    warm_up(case, built.values(), batches)
 
     def measure() -> list[Row]:
         steps: dict[str, Callable[[], object]] = {name: c.step for name, c in built.items()}
         peaks = {name: peak_bytes(step) / 2**20 for name, step in steps.items()} if ON_GPU else {}
         if ON_GPU and (step := steps.pop("compiled-graph", None)):
             gc.collect()  # an autograd graph left from another stream would break the capture
-            with _noting_failure("compiled-graph", notes):
+            with noting_failure("compiled-graph", notes):
                 steps["compiled-graph"] = graphed(step)
-        seconds = race(steps, FINE_TUNING_ROUND_SECONDS if case.fine_tune else ROUND_SECONDS)
+        seconds = race(steps, round_seconds(case))
         row = {
             "model": case.name,
             "ms": {name: 1e3 * time for name, time in seconds.items()},
@@ -85,7 +80,19 @@ def model_job(case: Case, peers: Sequence[str]) -> Callable[[], list[Row]]:
     return measure
 
 
-def _results(contender: Contender, batch: Batch, *, dropout: bool) -> Results:
+def round_seconds(case: Case) -> float:
+    return FINE_TUNING_ROUND_SECONDS if case.fine_tune else ROUND_SECONDS
+
+
+def warm_up(case: Case, contenders: Collection[Contender], batches: Sequence[Batch]) -> None:
+    if case.fine_tune:  # cuDNN plans each new length once
+        for batch in {batch["input_ids"].shape: batch for batch in batches}.values():
+            for contender in contenders:
+                contender.passes(batch)
+                contender.model.zero_grad()
+
+
+def results_of(contender: Contender, batch: Batch, *, dropout: bool) -> Results:
     training = not contender.case.infer
     contender.model.train(training and dropout)
     results = {"output": [contender.passes(batch)]}
@@ -96,23 +103,3 @@ def _results(contender: Contender, batch: Batch, *, dropout: bool) -> Results:
     contender.model.train(training).zero_grad()
     torch.cuda.empty_cache()  # other races are being built on the same GPU
     return results
-
-
-@contextmanager
-def _noting_failure(peer: str, notes: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise  # no fault of the peer's
-    except Exception as error:
-        notes.append(f"{peer} is left out: {error!r:.300}")
-
-
-@contextmanager
-def _noting_our_warnings(notes: list[str]) -> Iterator[None]:
-    """They tell where a model is not on the kernels."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield
-    messages = dict.fromkeys(str(warning.message) for warning in caught)
-    notes += [message for message in messages if "tileformer" in message]

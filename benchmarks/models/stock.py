@@ -55,7 +55,7 @@ def stock_model(case: Case) -> OneOutput:
     return OneOutput(model).train(not case.infer)
 
 
-def _transformers_config(case: Case) -> Any:
+def transformers_config(case: Case) -> Any:
     from transformers import AutoConfig
 
     return AutoConfig.for_model(case.family, **case.config, use_cache=False)
@@ -65,7 +65,7 @@ def _transformers_model(case: Case) -> nn.Module:
     from transformers import AutoModel, AutoModelForSequenceClassification
 
     maker = AutoModelForSequenceClassification if case.classify else AutoModel
-    config = _transformers_config(case)
+    config = transformers_config(case)
     with torch.device(DEVICE):  # its attention is "sdpa", if it has that
         return maker.from_config(config, dtype=case.dtype).get_submodule(case.member)
 
@@ -85,7 +85,7 @@ def make_batches(case: Case) -> list[Batch]:
             case.target_seq, target.device, case.dtype
         )
         return [{"src": source, "tgt": target, "tgt_mask": mask, "tgt_is_causal": True}]
-    config = _transformers_config(case)
+    config = transformers_config(case)
     if case.classify:
         return _labelled_batches(case, config)
 

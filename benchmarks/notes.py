@@ -1,0 +1,27 @@
+"""What goes wrong in a race without stopping it, as notes for its report."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+@contextmanager
+def noting_failure(peer: str, notes: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise  # no fault of the peer's
+    except Exception as error:
+        notes.append(f"{peer} is left out: {error!r:.300}")
+
+
+@contextmanager
+def noting_our_warnings(notes: list[str]) -> Iterator[None]:
+    """They tell where a model is not on the kernels."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    messages = dict.fromkeys(str(warning.message) for warning in caught)
+    notes += [message for message in messages if "tileformer" in message]
