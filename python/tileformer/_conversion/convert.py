@@ -16,6 +16,7 @@ from .._modules.replacement import (
     replace_classes,
     turn_on,
 )
+from .._runtime.sharding import own_class
 from . import huggingface, timm
 from .passed_over import layers_passed_over
 
@@ -81,13 +82,13 @@ def revert(model: _Model) -> _Model:
     class, and has its children reverted.
     """
     check_model(model)
-    classes = [(module, type(module)) for module in model.modules()]
+    classes = [(module, own_class(module)) for module in model.modules()]
     for conversion in _conversions(model):
         conversion.revert(model)
     for module, cls in classes:
         if cls in _ORIGINALS:
             change_class(module, _ORIGINALS[cls])
-        if type(module) is not cls:
+        if own_class(module) is not cls:
             for option in ("skip_padding", "save_memory", "fp8"):
                 module.__dict__.pop(option, None)
     return model

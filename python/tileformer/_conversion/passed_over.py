@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from torch import nn
 
 from .._dispatch.patches import unpatched
+from .._runtime.sharding import own_class
 
 _Classes = Mapping[type[nn.Module], type[nn.Module]]  # tileformer's, by the ones that they replace
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -22,7 +23,7 @@ def layers_passed_over(model: nn.Module, classes: _Classes) -> dict[nn.Module, s
 
 
 def why_not_converted(module: nn.Module, classes: _Classes) -> str:
-    cls = type(module)
+    cls = own_class(module)
     if cls not in classes:
         base = next((base for base in cls.__mro__ if base in classes), None)
         if base is None:

@@ -13,6 +13,7 @@ from .._ops.offsets import check_offsets
 from .._ops.support import cast_for_autocast
 from .._ops.variant import UNBOUNDED, Variant
 from .._runtime.tensors import can_read_back
+from .interception import context_parallel
 from .paths import AttentionCall, choose
 
 
@@ -78,6 +79,13 @@ def attend(
     intercepted: str | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """On [batch, heads, length, size] tensors whose shapes agree, on behalf of `module`."""
+    if reason := context_parallel():
+        if feature := _beyond_context_parallel(query, key, masks, variant, need_weights):
+            raise RuntimeError(
+                f"context_parallel cannot serve attention with {feature}: each rank would attend "
+                "to its own tokens alone"
+            )
+        intercepted, variant = reason, Variant()
     if variant.softcap and any(m is not None and m.is_floating_point() for m in masks[:2]):
         intercepted = intercepted or "the kernels take soft-capped scores with bool masks only"
     head_size = max(query.size(3), value.size(3))
@@ -85,6 +93,20 @@ def attend(
     others = key, value, masks.padding, masks.general, variant.sinks
     kind = choose(query, others, module=module, attention=call, stock_because=intercepted).attention
     return attend_by(kind, query, key, value, masks, variant, dropout, scale, need_weights)
+
+
+def _beyond_context_parallel(
+    query: Tensor, key: Tensor, masks: Masks, variant: Variant, need_weights: bool
+) -> str | None:
+    if need_weights:
+        return "its probabilities returned"
+    if variant.left != UNBOUNDED or variant.right != UNBOUNDED:
+        return "a window"
+    if masks.padding is not None or masks.general is not None:
+        return "a mask"
+    if masks.causal and query.size(2) != key.size(2):
+        return "causality, and other numbers of queries and keys"
+    return variant.only_for_tiles()
 
 
 def attend_by(

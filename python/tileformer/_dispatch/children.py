@@ -6,8 +6,9 @@ from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from .._runtime.internals import has_global_hook, has_hook
-from .interception import INSIDE_A_LAYER, original, replaced
+from .interception import BESIDE_SDPA, INSIDE_A_LAYER, context_parallel, original, replaced
 from .patches import forwards
+from .placement import wrapper_difference
 
 PlainClasses = dict[type[nn.Module], Any]  # each with its own `forward`
 
@@ -23,9 +24,11 @@ _ACTIVATION_FUNCTIONS = tuple(
 _GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
-def watched_everywhere() -> str | None:
-    """What would see the inside of any layer, if its children were called."""
-    return "a global module hook is registered" if has_global_hook() else replaced(INSIDE_A_LAYER)
+def watched_everywhere(attends: bool = True) -> str | None:
+    """What would see the inside of any layer, or of a block that never `attends`."""
+    if has_global_hook():
+        return "a global module hook is registered"
+    return replaced(INSIDE_A_LAYER if attends or not context_parallel() else BESIDE_SDPA)
 
 
 def difference(child: Any, plain_classes: PlainClasses, idle_hook: str | None = None) -> str | None:
@@ -36,9 +39,14 @@ def difference(child: Any, plain_classes: PlainClasses, idle_hook: str | None = 
         return f"is a {cls.__module__}.{cls.__name__}" if has_namesake else f"is a {cls.__name__}"
     if has_hook(child, idle_hook):
         return "has a hook"
-    if "forward" in child.__dict__ or cls.forward is not plain_classes[cls]:
+    if cls.forward is not plain_classes[cls]:
         return "has a patched forward"
-    return None
+    return wrapper_difference(child, cls.forward) if "forward" in child.__dict__ else None
+
+
+def is_plain_layer(layer: nn.Module, classes: PlainClasses, idle_hook: str | None = None) -> bool:
+    """Whether a stack need not call it. Here accelerate's wrapper counts: it may move the input."""
+    return "forward" not in layer.__dict__ and difference(layer, classes, idle_hook) is None
 
 
 def recognise(activation: Any) -> str | None:

@@ -12,6 +12,7 @@ from . import fp8
 from .children import watched_everywhere
 from .controls import settings
 from .paths import AttentionCall, choose
+from .placement import why_moved
 from .reading import Reader, Reading, read
 from .recomputation import settle_path
 
@@ -31,10 +32,10 @@ def fuse(
     """Chooses each one's path. None unless all are fused, with the same heads and layout.
 
     `why_called` has the reasons that lie outside a layer, such as the call's arguments. The choice
-    for a part of a layer is made in the name of its `owner`. `arrange_memory` is for layers with
-    cross-attention. `on_cache` is for the calls of `_blocks/cached.py`.
+    for a feed-forward block alone is made in the name of its `owner`. `arrange_memory` is for
+    layers with cross-attention. `on_cache` is for the calls of `_blocks/cached.py`.
     """
-    watcher = watched_everywhere()
+    watcher = watched_everywhere(owner is None)
     descriptions: list[str] = []
     tensors: list[Sequence[Tensor]] = []
     last: Reading | None = None
@@ -61,6 +62,9 @@ def fuse(
                 memory = arrange_memory(reading)
                 others += (*memory.masks[:2], memory.tokens)
         elif is_new and _layout(reading) != _layout(last):
+            return None
+        if reading.has_device_hooks and (moved := why_moved(x, (*own, *others))):
+            choose(x, module=chooser, unfused_because=moved)
             return None
         if is_new or settings.observer is not None:
             head_size = (reading.head_size or x.size(-1) // heads) if heads else None

@@ -78,7 +78,7 @@ DECODER_FORWARD = _watch("nn.TransformerDecoder.forward")
 SDPA = _watch("F.scaled_dot_product_attention")
 NORM = _watch("F.layer_norm", "torch.layer_norm")
 RMS_NORM = _watch("F.rms_norm", "torch.rms_norm")
-ATTENTION = SDPA + _watch(
+_AROUND_SDPA = _watch(
     "F.multi_head_attention_forward",
     "F.linear",
     "F.softmax",
@@ -87,9 +87,11 @@ ATTENTION = SDPA + _watch(
     "torch.bmm",
     "torch.matmul",
 )
+ATTENTION = SDPA + _AROUND_SDPA
 _ACTIVATIONS = _watch("F.gelu", "F.relu", "F.silu", "torch.relu")
 _CHILDREN = NORM_FORWARD + RMS_NORM_FORWARD + ATTENTION_FORWARD
-INSIDE_A_LAYER = ATTENTION + NORM + RMS_NORM + _ACTIVATIONS + _CHILDREN
+BESIDE_SDPA = _AROUND_SDPA + NORM + RMS_NORM + _ACTIVATIONS + _CHILDREN
+INSIDE_A_LAYER = SDPA + BESIDE_SDPA
 
 
 def replaced(functions: Watched) -> str | None:

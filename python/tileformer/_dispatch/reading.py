@@ -19,9 +19,12 @@ from .._blocks.description import (
 )
 from .._runtime import extension
 from .._runtime.internals import is_jit_tracing, member
+from .._runtime.sharding import is_gathered_for_calls
 from .._runtime.tensors import unusual_tensor
 from .._runtime.tracing import as_constant
+from .children import watched_everywhere
 from .fp8 import Part, read_parts
+from .placement import has_device_hooks
 
 # A layer's description, or the reason why its children must be called. It looks at nothing but the
 # modules' own attributes, hooks and classes, since only those are in a fingerprint.
@@ -38,6 +41,7 @@ class Reading(NamedTuple):
     only_for_tiles: str | None  # a feature that is not fused beside materialised attention
     drops: bool
     fp8_parts: tuple[Part, ...]  # none, without the keyword
+    has_device_hooks: bool
 
 
 # By fingerprint and reader: the result, and what picks its tensors from the fingerprint's.
@@ -76,8 +80,16 @@ def _read_afresh(layer: nn.Module, reader: Reader) -> tuple[Reading | str, Seque
         return reason, tensors
     text, drops = to_text(description), seed_count(description) > 0
     parts = read_parts(description, tensors) if getattr(layer, "fp8", False) else ()
-    reading = Reading(description, text, count, size, _only_for_tiles(description), drops, parts)
-    return reading, tensors
+    features = _only_for_tiles(description), drops, parts, has_device_hooks(layer)
+    return Reading(description, text, count, size, *features), tensors
+
+
+def why_unfused(layer: nn.Module, reader: Reader) -> str | None:
+    """Between calls: what would keep any call of it from being fused."""
+    if watcher := watched_everywhere():
+        return watcher
+    found = reader(layer) if is_gathered_for_calls(layer) else read(layer, reader)[0]
+    return found if isinstance(found, str) else None
 
 
 def _only_for_tiles(description: Description) -> str | None:

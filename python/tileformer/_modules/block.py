@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from .._decoding.cache import KVCache
 from .._decoding.fused import run_cached
+from .._dispatch.feed_forward import run_split, splits_layers
 from .._dispatch.fused import fuse
+from .._dispatch.interception import context_parallel
 from .._dispatch.masks import MaskNames, ScoreShape, arrange
 from .._dispatch.padding import can_pack, plan_packing, run_packed, run_zeroed
 from .._ops.masks import Masks, Rotation
@@ -20,7 +22,7 @@ from .._runtime.tensors import needs_gradient
 from .._runtime.tracing import can_leave_graph, outside_graph
 from .attention import token_shape
 from .block_parts import BlockAttention, BlockFeedForward
-from .block_reader import describe_block, describe_rotating_block
+from .block_reader import describe_block, describe_feed_forward, describe_rotating_block
 from .cached_forward import check_cache, fuse_cached
 from .norm import LayerNorm, RMSNorm
 from .rotary import checked_rotation, rotation_after, rotation_for
@@ -167,6 +169,10 @@ def _run(
         member(block, "self_attn").check_cache(cache)
 
     def run(x: Tensor) -> Tensor:
+        if not fused and splits_layers():
+            children = partial(_call_children, x=x, padding=padding, rotation=rotation, cache=cache)
+            norm = "post_attention_layernorm"
+            return run_split(block, children, norm, describe_feed_forward, "mlp")
         if not fused:
             return _call_children(block, x, padding, rotation, cache)
         if cache is None:
@@ -224,6 +230,11 @@ def _rotation(
         return checked_rotation(tables, x, block.head_size)
     if block.rope_theta is None:
         return None
+    if positions is None and context_parallel():
+        raise ValueError(
+            "under context_parallel a rank's tokens do not count from 0, so TransformerBlock needs "
+            "positions or position_embeddings; shard them with the input"
+        )
     if positions is None and cache is not None:
         return rotation_after(cache, x, padding, block.rope_theta, block.head_size)
     return rotation_for(block, x, positions, block.rope_theta, block.head_size)

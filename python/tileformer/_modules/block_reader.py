@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from .._blocks.description import Attention, Block, Description, FeedForward, Norm, Projection
-from .._dispatch.children import DROPOUTS, difference, recognise
+from .._dispatch.children import DROPOUTS, PlainClasses, difference, recognise
 from .._dispatch.patches import forwards
 from .._dispatch.projections import read_linears
 from .._dispatch.reading import at_path, norm, rate
@@ -16,23 +16,37 @@ from .norm import RMSNorm
 from .reader import NORMS
 
 _NORMS = NORMS | forwards(RMSNorm, nn.RMSNorm)
-_PLAIN_CHILDREN = {
-    "self_attn": forwards(BlockAttention),
-    "mlp": forwards(BlockFeedForward),
-    "resid_attn_dropout": DROPOUTS,
-    "resid_mlp_dropout": DROPOUTS,
-}
+_ATTENDS = {"self_attn": forwards(BlockAttention), "resid_attn_dropout": DROPOUTS}
+_FEEDS = {"mlp": forwards(BlockFeedForward), "resid_mlp_dropout": DROPOUTS}
 
 
 def describe_block(block: Any, rotates: bool = False) -> Description | str:
-    for name, classes in _PLAIN_CHILDREN.items():
-        if change := difference(at_path(block, name), classes):
-            return f"{name} {change}"
-    blocks = []
-    for norm_name, branch, dropout in (
+    return _why_called(block, _ATTENDS | _FEEDS) or _describe(
+        block,
         ("input_layernorm", _attention(block, rotates), block.resid_attn_dropout),
         ("post_attention_layernorm", _feed_forward(block), block.resid_mlp_dropout),
-    ):
+    )
+
+
+def describe_feed_forward(block: Any) -> Description | str:
+    """That block alone."""
+    return _why_called(block, _FEEDS) or _describe(
+        block, ("post_attention_layernorm", _feed_forward(block), block.resid_mlp_dropout)
+    )
+
+
+def _why_called(block: nn.Module, children: dict[str, PlainClasses]) -> str | None:
+    for name, classes in children.items():
+        if change := difference(at_path(block, name), classes):
+            return f"{name} {change}"
+    return None
+
+
+def _describe(
+    block: Any, *rows: tuple[str, Attention | FeedForward | str, nn.Dropout]
+) -> Description | str:
+    blocks = []
+    for norm_name, branch, dropout in rows:
         before = _norm(block, norm_name, block.d_model)
         if isinstance(before, str):
             return before

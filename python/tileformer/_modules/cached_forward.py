@@ -10,7 +10,7 @@ from .._blocks.call import Layers
 from .._blocks.description import Description
 from .._decoding.cache import KVCache
 from .._decoding.fused import run_cached
-from .._dispatch.children import PlainClasses, difference
+from .._dispatch.children import PlainClasses, difference, is_plain_layer
 from .._dispatch.fused import fuse
 from .._dispatch.linear import linear
 from .._dispatch.reading import Reader, read
@@ -97,7 +97,7 @@ def _describe_batch_first(layer: Any) -> Description | str:
 
 def _are_one_call(layers: Sequence[nn.Module], plain_layers: PlainClasses) -> bool:
     """They must agree on the layout, which their descriptions no longer tell."""
-    if through_operators() or any(difference(layer, plain_layers) for layer in layers):
+    if through_operators() or not all(is_plain_layer(layer, plain_layers) for layer in layers):
         return False
     return len({getattr(member(each, "self_attn"), "batch_first", None) for each in layers}) == 1
 

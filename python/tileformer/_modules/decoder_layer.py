@@ -120,7 +120,7 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
             return self._call_children(own, other)
         if self.skip_padding and has_padding(own, other) and tgt.is_cuda and can_leave_graph():
             return outside_graph(TransformerDecoderLayer.forward, self, *arguments)
-        return run_one_layer(self, self._call_children, own, other)
+        return run_one_layer(self, own, other)
 
     def _call_children(self, own: Side, memory: Side) -> Tensor:
         return nn.TransformerDecoderLayer.forward(

@@ -124,7 +124,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         own = Side(*SOURCE, src, padding, src_mask, is_causal)
         if src.is_nested:
             return self._run_nested(own)
-        return run_one_layer(self, self._call_children, own)
+        return run_one_layer(self, own)
 
     def _run_nested(self, own: Side) -> Tensor:
         nested = NestedTokens(self, own.tokens, own.padding, own.general)

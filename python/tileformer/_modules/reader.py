@@ -60,6 +60,25 @@ def describe(layer: Any) -> Description | str:
     return Description(tuple(blocks), *(bool(flag) for flag in flags))
 
 
+def describe_feed_forward(layer: Any) -> Description | str:
+    """That block alone."""
+    kind = _kind_of(layer)
+    if patch := replaced(kind.forward):
+        return patch
+    if is_overridden(layer, "_ff_block"):
+        return "_ff_block is overridden"
+    if not isinstance(layer.self_attn, nn.MultiheadAttention):
+        return "self_attn does not give the width"
+    block = _block(layer, "_ff_block", last_norm(layer), f"dropout{len(kind.blocks)}")
+    if isinstance(block, str):
+        return block
+    return Description((block,), bool(layer.norm_first), True, bool(layer.save_memory))
+
+
+def last_norm(layer: nn.Module) -> str:
+    return f"norm{len(_kind_of(layer).blocks)}"
+
+
 def shows_attention_arguments(layer: nn.Module) -> bool:
     """Whether code of the user's stands between a layer's forward and self-attention's kernels."""
     return bool(

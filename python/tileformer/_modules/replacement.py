@@ -7,9 +7,9 @@ from types import MethodType
 
 from torch import nn
 
-from .._dispatch.children import watched_everywhere
 from .._dispatch.patches import unpatched
-from .._dispatch.reading import read
+from .._dispatch.reading import why_unfused
+from .._runtime.sharding import own_class, set_own_class
 from .attention import MultiheadAttention
 from .block import TransformerBlock
 from .block_reader import describe_block
@@ -35,9 +35,9 @@ def replace_classes(model: nn.Module, replacements: Replacements) -> list[nn.Mod
     hidden = [
         module
         for module in model.modules()
-        if type(module) in replacements
-        and unpatched(type(module).forward)
-        and not change_class(module, replacements[type(module)])
+        if (cls := own_class(module)) in replacements
+        and unpatched(cls.forward)
+        and not change_class(module, replacements[cls])
     ]
     for layer in model.modules():
         if isinstance(layer, _LAYERS):  # TorchScript sees no class attribute
@@ -52,7 +52,7 @@ def change_class(module: nn.Module, cls: type[nn.Module]) -> bool:
     another attribute, and would go on calling that.
     """
     former, state = type(module).forward, vars(module)
-    module.__class__ = cls
+    set_own_class(module, cls)
     holders = [
         name
         for name, value in state.items()
@@ -70,8 +70,7 @@ def turn_on(model: nn.Module, option: str) -> dict[nn.Module, str | None]:
         if isinstance(layer, _LAYERS):
             setattr(layer, option, True)
             reader = describe_block if isinstance(layer, TransformerBlock) else describe
-            reading = watched_everywhere() or read(layer, reader)[0]
-            obstacles[layer] = reading if isinstance(reading, str) else None
+            obstacles[layer] = why_unfused(layer, reader)
     return obstacles
 
 

@@ -1,12 +1,13 @@
 """Running `torch.nn`'s layers, an encoder's or a decoder's: fused, packed or by their children."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._blocks.call import Layers
+from .._dispatch.feed_forward import run_split, splits_layers
 from .._dispatch.fused import fuse
 from .._dispatch.masks import MaskNames, ScoreShape, arrange, check_dtypes
 from .._dispatch.padding import can_pack, plan_packing, run_decoders_packed, run_packed, run_zeroed
@@ -15,7 +16,7 @@ from .._dispatch.reading import Reading
 from .._ops.masks import Masks, Memory, causal_mask, hidden_positions
 from .._runtime.internals import member
 from .attention import MultiheadAttention, token_shape
-from .reader import describe
+from .reader import describe, describe_feed_forward, last_norm
 
 
 class Side(NamedTuple):
@@ -62,13 +63,10 @@ def fuse_layers(
     return fused
 
 
-def run_one_layer(
-    layer: Any, call_children: Callable[..., Tensor], own: Side, memory: Side | None = None
-) -> Tensor:
-    """`call_children` takes the two sides."""
+def run_one_layer(layer: Any, own: Side, memory: Side | None = None) -> Tensor:
     fused = fuse_layers([layer], own, memory)
     if not (layer.skip_padding and has_padding(own, memory)):
-        return fused.run(own.tokens) if fused else call_children(own, memory)
+        return fused.run(own.tokens) if fused else _compose(layer, own, memory)
     if fused and can_pack():
         return pack_and_run(layer, fused, own, memory)
 
@@ -79,12 +77,23 @@ def run_one_layer(
             fused = fused._replace(memory=fused.memory._replace(tokens=memory.tokens))
 
     def run(x: Tensor) -> Tensor:
-        return fused.run(x) if fused else call_children(own._replace(tokens=x), memory)
+        return fused.run(x) if fused else _compose(layer, own._replace(tokens=x), memory)
 
     if own.padding is None:
         return run(own.tokens)
     check_dtypes(own.tokens, own.padding, None, own.mask_names)
     return run_zeroed(run, own.tokens, own.padding, batch_first, own.mask_names)
+
+
+def _compose(layer: Any, own: Side, memory: Side | None) -> Tensor:
+    if not splits_layers():
+        return layer._call_children(own, memory)
+
+    def call_children(twin: Any) -> Tensor:
+        return twin._call_children(own, memory)
+
+    entrance = last_norm(layer) if layer.norm_first else "_ff_block"
+    return run_split(layer, call_children, entrance, describe_feed_forward, "linear1")
 
 
 def pack_and_run(asker: nn.Module, layers: Layers, own: Side, memory: Side | None) -> Tensor:

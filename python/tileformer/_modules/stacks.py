@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._blocks.call import Layers
-from .._dispatch.children import PlainClasses, difference
+from .._dispatch.children import PlainClasses, difference, is_plain_layer
 from .._ops.masks import additive, causal_mask
 from .._runtime.internals import member
 from .._runtime.tensors import can_read_back
@@ -48,6 +48,6 @@ def fuse_stack(
         return None
     layers = list(member(stack, "layers"))
     for layer in layers:
-        if difference(layer, plain_layers) is not None:
+        if not is_plain_layer(layer, plain_layers):
             return None
     return fuse_layers(layers, own, memory)

@@ -6,6 +6,7 @@ import sys
 from torch import nn
 
 from ..._runtime.after_import import after_import
+from ..._runtime.sharding import own_class
 
 RELEASES = "5.17 to 5.x"
 _HOME_OF_THE_REGISTRY = "transformers.modeling_utils"
@@ -19,7 +20,7 @@ def is_supported() -> bool:
 
 def has_its_modules(model: nn.Module) -> bool:
     prefixes = ("transformers.models.", __name__)
-    return any(type(module).__module__.startswith(prefixes) for module in model.modules())
+    return any(own_class(module).__module__.startswith(prefixes) for module in model.modules())
 
 
 def _register_attention() -> None:

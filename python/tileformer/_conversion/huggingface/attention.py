@@ -9,10 +9,11 @@ from transformers.modeling_utils import AttentionInterface
 
 from ..._dispatch import attention as variants
 from ..._dispatch import sdpa
-from ..._dispatch.interception import ATTENTION, SDPA, any_mode, replaced
+from ..._dispatch.interception import ATTENTION, SDPA, any_mode, context_parallel, replaced
 from ..._dispatch.paths import choose
 from ..._ops.masks import Masks
 from ..._ops.variant import Variant
+from ..._runtime.sharding import own_class
 from ..._runtime.tensors import can_read_back
 from .arguments import SPARSE, is_requested
 from .former import DECODES, former_name, function_named, is_replaced
@@ -34,7 +35,7 @@ def attend(
     **arguments: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """From [batch, heads, length, size] to [batch, length, heads, size]. In a mask, True keeps."""
-    former, home = former_name(module), type(module).__module__
+    former, home = former_name(module), own_class(module).__module__
     is_patched = former is not None and is_replaced(former, home)
     for name, feature in SPARSE.items():
         if arguments.get(name) is not None and not is_patched:
@@ -42,6 +43,8 @@ def attend(
     softcap, sinks = arguments.get("softcap"), arguments.get("s_aux", arguments.get("sinks"))
     sdpa_serves = not softcap and sinks is None
     wants_weights = is_requested("output_attentions", getattr(module, "config", None), arguments)
+    if former is None and sdpa_serves and not wants_weights and context_parallel():
+        former = "sdpa"  # whose causal flag accelerate sets, in place of the mask
     watcher = replaced(ATTENTION if former == "eager" else SDPA) or any_mode()
     hands_over = is_patched or bool(watcher and (former or (sdpa_serves and not wants_weights)))
     only_causal = hands_over or wants_weights or position_bias is not None

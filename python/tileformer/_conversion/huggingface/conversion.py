@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from ..._dispatch.children import watched_everywhere
-from ..._dispatch.reading import at_path, read
+from ..._dispatch.reading import at_path, why_unfused
 from ..._modules.replacement import change_class
+from ..._runtime.sharding import own_class
 from .attention import NAME
 from .families import replacements
 from .former import DECODES, FORMER
@@ -28,9 +28,9 @@ def convert(model: nn.Module) -> list[nn.Module]:
     hidden = [
         module
         for module in model.modules()
-        if type(module) in classes
-        and not _is_an_encoder_that_decodes(module, classes[type(module)])
-        and not change_class(module, classes[type(module)])
+        if (ours := classes.get(own_class(module))) is not None
+        and not _is_an_encoder_that_decodes(module, ours)
+        and not change_class(module, ours)
         and not isinstance(module, RotaryEmbedding)  # whose tables the layers take all the same
     ]
     switched, kept = [], {id(a.config) for a in _decoding(model) if _needs_masks_of_sdpa(a)}
@@ -76,8 +76,7 @@ def turn_on(model: nn.Module, option: str) -> dict[nn.Module, str | None]:
     obstacles: dict[nn.Module, str | None] = {}
     for layer in _layers(model):
         setattr(layer, option, True)
-        reading = watched_everywhere() or read(layer, describe)[0]
-        obstacles[layer] = reading if isinstance(reading, str) else layer._why_called({})
+        obstacles[layer] = why_unfused(layer, describe) or layer._why_called({})
     if option == "skip_padding":
         for head in model.modules():
             obstacles |= _respect(head)
@@ -119,8 +118,8 @@ def revert(model: nn.Module) -> None:
                 config._attn_implementation = former
     originals = {ours: theirs for theirs, ours in replacements().items()}
     for module in model.modules():
-        if type(module) in originals:
-            change_class(module, originals[type(module)])
+        if (cls := own_class(module)) in originals:
+            change_class(module, originals[cls])
     for module in model.modules():
         config = getattr(module, "config", None)
         if config is not None and getattr(config, "_attn_implementation", None) in _OUR_NAMES:

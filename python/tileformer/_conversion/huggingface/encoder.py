@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from ..._dispatch.children import PlainClasses, difference, watched_everywhere
+from ..._dispatch.children import PlainClasses, is_plain_layer, watched_everywhere
 from ..._dispatch.padding import can_pack
 from ..._dispatch.patches import forwards
 from ..._dispatch.reading import at_path
@@ -53,7 +53,7 @@ class Encoder(nn.Module):
             return None
         first, is_masked = layers[0], arguments.get("attention_mask") is not None
         for layer in layers:
-            if difference(layer, self._layers, RECORDER) is not None:
+            if not is_plain_layer(layer, self._layers, RECORDER):
                 return None
             if (layer.training and layer.gradient_checkpointing) or (
                 is_masked and layer.skip_padding != first.skip_padding

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..._blocks.call import Layers
 from ..._blocks.description import from_text
+from ..._dispatch.feed_forward import fuse_feed_forward, run_split, splits_layers
 from ..._dispatch.fused import fuse
 from ..._dispatch.masks import MaskNames
 from ..._dispatch.padding import can_pack, plan_packing, run_decoders_packed, run_packed, run_zeroed
@@ -23,7 +24,7 @@ from . import caches, relay
 from .arguments import by_name, is_requested
 from .attention import NAME
 from .call import Call, read_call, run_call, slides
-from .family import Family
+from .family import Family, Feeds
 from .former import former_name, is_replaced
 from .functions import why_replaced
 from .lazy_mask import LazyMask
@@ -58,6 +59,8 @@ class Layer(nn.Module):
             forward = super().forward
 
             def stock(x: Tensor) -> Sequence[Any]:
+                if splits_layers() and self._can_split():
+                    return (self._run_split(x, args, kwargs, arguments),)
                 result = forward(x, *args, **kwargs)
                 return result if returns_tuple else (result,)
 
@@ -111,6 +114,25 @@ class Layer(nn.Module):
             return self._finish(results, call), *others
         return run(x) if is_zeroed else self._run_zeroed(run, x, call.masks)
 
+    def _can_split(self) -> bool:
+        return self.family.experts is None and not self.family.returns_tuple
+
+    def _run_split(
+        self, x: Tensor, args: Sequence[Any], kwargs: dict[str, Any], arguments: dict[str, Any]
+    ) -> Tensor:
+        def call_children(layer: Layer) -> Tensor:
+            return super().forward(x, *args, **kwargs)
+
+        def why_called(_: nn.Module) -> str | None:
+            return self._why_called(arguments)
+
+        row = self.family.blocks[-1]
+        assert isinstance(row, Feeds)
+        owner, norm = (path.partition(".")[0] for path in (row.first[0], row.join.norm))
+        entrance = norm if self.family.norm_first else owner
+        output = run_split(self, call_children, entrance, describe_feed_forward, owner, why_called)
+        return self._clamped(output)
+
     def _go_on(self, x: Tensor, call: Call, arguments: dict[str, Any]) -> Sequence[Any] | None:
         """From its cache, with any padding computed. None if the children must be called."""
         fused = fuse_layers([self], x, call, arguments)
@@ -127,6 +149,9 @@ class Layer(nn.Module):
             caches.fill(call.cache, call.attentions, results[1:], call.rotation)
         if self.family.experts is not None:
             return self.family.experts.run(self, output)
+        return self._clamped(output)
+
+    def _clamped(self, output: Tensor) -> Tensor:
         if self.family.clamps_float16 and output.dtype is torch.float16:
             return output.clamp(-_FLOAT16_LIMIT, _FLOAT16_LIMIT)
         return output
@@ -218,13 +243,14 @@ class Layer(nn.Module):
 class ChunkedLayer(Layer):
     """One whose feed-forward block is a method, and so stays fused beside a composed attention."""
 
+    def _can_split(self) -> bool:
+        return False
+
     def feed_forward_chunk(self, attention_output: Tensor) -> Tensor:
         x = attention_output
-        if x.is_cuda and x.dim() == 3 and not is_replaced("sdpa", ""):
-            # A path is recorded for a module, and the layer has its own.
-            owner, reader = at_path(self, "output"), describe_feed_forward
-            fused = fuse([self], reader, x, lambda _: Masks(), lambda _: self._probe("sdpa"), owner)
-            if fused:
+        if (x.is_cuda or splits_layers()) and x.dim() == 3 and not is_replaced("sdpa", ""):
+            reader = describe_feed_forward
+            if fused := fuse_feed_forward(self, reader, x, "output", lambda _: self._probe("sdpa")):
                 return fused.run(x)
         return super().feed_forward_chunk(x)  # type: ignore[misc]
 

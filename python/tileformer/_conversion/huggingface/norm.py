@@ -14,6 +14,7 @@ from ..._dispatch.paths import choose
 from ..._dispatch.probing import Draw, run_probe
 from ..._ops.norm import rms_norm
 from ..._runtime.internals import member
+from ..._runtime.sharding import arrived
 from ..._runtime.tensors import KERNEL_DTYPES
 from ..._runtime.tracing import as_constant, untraced
 from ..probe import WIDTH, StaysFloat64
@@ -40,7 +41,7 @@ class RMSNorm(nn.Module):
             return type(self).forward(self, x)
         if isinstance(x, Proxy):
             return super().forward(x)
-        weight = member(self, "weight")
+        x, weight = arrived(x), member(self, "weight")
         reason = self._why_stock(x, weight) if x.is_cuda else None
         if choose(x, (weight,), module=self, stock_because=reason).path == "stock":
             return super().forward(x)

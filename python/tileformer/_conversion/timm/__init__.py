@@ -5,6 +5,8 @@ import sys
 
 from torch import nn
 
+from ..._runtime.sharding import own_class
+
 RELEASES = "1.0.26 to 1.x"
 
 
@@ -16,4 +18,4 @@ def is_supported() -> bool:
 
 def has_its_modules(model: nn.Module) -> bool:
     prefixes = ("timm.models.", __name__)
-    return any(type(module).__module__.startswith(prefixes) for module in model.modules())
+    return any(own_class(module).__module__.startswith(prefixes) for module in model.modules())

@@ -8,6 +8,8 @@ from timm.models import vision_transformer
 from torch import Tensor, nn
 from torch.fx import Proxy
 
+from ..._blocks.description import Description
+from ..._dispatch.feed_forward import run_split, splits_layers
 from ..._dispatch.fused import fuse
 from ..._dispatch.patches import unpatched
 from ..._dispatch.paths import choose
@@ -56,10 +58,21 @@ class Block(vision_transformer.Block):
                 choose(x, module=self, unfused_because=masks)
             elif fused := fuse([self], describe_if_proved, x, lambda _: masks, why_called):
                 return fused.run(x)
+            elif splits_layers():
+
+                def call_children(block: Block) -> Tensor:
+                    return super().forward(x, attn_mask, is_causal)
+
+                return run_split(self, call_children, "norm2", _describe_mlp, "mlp", why_called)
         return super().forward(x, attn_mask, is_causal, *args, **kwargs)
 
     # TorchScript finds a function's source, and `inspect` its signature, through this.
     forward.__wrapped__ = vision_transformer.Block.forward  # type: ignore[attr-defined]
+
+
+def _describe_mlp(block: Any) -> Description | str:
+    whole = describe_if_proved(block)
+    return whole if isinstance(whole, str) else whole._replace(blocks=whole.blocks[1:])
 
 
 def why_called(_block: nn.Module) -> str | None:

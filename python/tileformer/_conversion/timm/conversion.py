@@ -3,9 +3,9 @@
 from timm.models import vision_transformer
 from torch import nn
 
-from ..._dispatch.children import watched_everywhere
-from ..._dispatch.reading import read
+from ..._dispatch.reading import why_unfused
 from ..._modules.replacement import Replacements, change_class, replace_classes
+from ..._runtime.sharding import own_class
 from .block import Block, why_called
 from .probe import describe_if_proved
 
@@ -27,12 +27,11 @@ def turn_on(model: nn.Module, option: str) -> dict[nn.Module, str | None]:
     obstacles: dict[nn.Module, str | None] = {}
     for block in blocks:
         setattr(block, option, True)
-        reading = watched_everywhere() or read(block, describe_if_proved)[0]
-        obstacles[block] = reading if isinstance(reading, str) else why_called(block)
+        obstacles[block] = why_unfused(block, describe_if_proved) or why_called(block)
     return obstacles
 
 
 def revert(model: nn.Module) -> None:
     for module in model.modules():
-        if type(module) is Block:
+        if own_class(module) is Block:
             change_class(module, vision_transformer.Block)
