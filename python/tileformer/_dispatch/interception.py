@@ -18,6 +18,9 @@ from .._runtime.tracing import untraced
 
 # Selective checkpointing and FlopCounterMode deal with tileformer's operators as with PyTorch's.
 _HOMES_OF_KNOWN_MODES = ("torch.utils.checkpoint", "torch.utils.flop_counter")
+# ZeRO-3's differs only in saving the weight itself and no view of it, as the kernels do. It stays
+# for the rest of the process.
+_HOME_OF_ZEROS_LINEAR = "deepspeed.runtime.zero.linear"
 _OWNERS: dict[str, Any] = {
     "torch": torch,
     "F": F,
@@ -55,6 +58,8 @@ def _is_replaced(path: str) -> bool:
     home = owner if isinstance(owner, ModuleType) else sys.modules[owner.__module__]
     defined_in = _home_of(path)
     if defined_in.startswith("tileformer."):  # the kernels, by another way
+        return False
+    if path == "F.linear" and defined_in == _HOME_OF_ZEROS_LINEAR:
         return False
     return defined_in != home.__name__ or function.__code__.co_name != name
 

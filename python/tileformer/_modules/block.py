@@ -18,6 +18,7 @@ from .._dispatch.masks import MaskNames, ScoreShape, arrange
 from .._dispatch.padding import can_pack, plan_packing, run_packed, run_zeroed
 from .._ops.masks import Masks, Rotation
 from .._runtime.internals import member
+from .._runtime.sharding import arrived
 from .._runtime.tensors import needs_gradient
 from .._runtime.tracing import can_leave_graph, outside_graph
 from .attention import token_shape
@@ -126,7 +127,7 @@ class TransformerBlock(nn.Module):
         `positions` count from 0, or from the cache's lengths, unless they are given.
         `position_embeddings`, which is `(cos, sin)`, takes the place of the block's own rotation.
         """
-        arguments = x, padding_mask, positions, position_embeddings, cache
+        arguments = arrived(x), padding_mask, positions, position_embeddings, cache
         packs = padding_mask is not None and self.skip_padding and x.is_cuda
         if packs and can_leave_graph():
             return outside_graph(_run, self, *arguments)

@@ -19,6 +19,7 @@ from ..._dispatch.padding import can_pack, plan_packing, run_decoders_packed, ru
 from ..._dispatch.paths import choose, warn_once
 from ..._dispatch.reading import Reader, at_path
 from ..._ops.masks import Masks, hidden_positions
+from ..._runtime.sharding import arrived
 from ..._runtime.tracing import can_leave_graph, outside_graph, untraced
 from . import caches, relay
 from .arguments import by_name, is_requested
@@ -64,7 +65,7 @@ class Layer(nn.Module):
                 result = forward(x, *args, **kwargs)
                 return result if returns_tuple else (result,)
 
-            results = self._run(hidden_states, arguments, stock, is_zeroed)
+            results = self._run(arrived(hidden_states), arguments, stock, is_zeroed)
         return results if returns_tuple else results[0]
 
     @classmethod
