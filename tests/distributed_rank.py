@@ -1,113 +1,107 @@
-"""One rank of `test_distributed.py`: python distributed_rank.py DEVICE BACKEND RANK RANKS FOLDER"""
+"""One rank of `test_distributed.py`, which `sharded/launch.py` starts.
 
-import copy
+python distributed_rank.py DEVICE BACKEND OUTCOMES FOLDER SCENARIO...
+"""
+
+import contextlib
 import datetime
-import gc
-import itertools
+import faulthandler
+import functools
+import importlib
+import os
 import sys
+import time
+import traceback
+import unittest
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as checkpoint
-from torch import nn
-from torch.distributed.checkpoint.state_dict import get_model_state_dict
+import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import tileformer
-from support.accuracy import (
-    assert_accurate,
-    output_gradient,
-    same_operators_off_the_gpu,
-    stock_training_path,
-)
-from support.layers import padding_mask, stock_layer
+from sharded.launch import PASSED, SKIPPED, outcome_file
+from sharded.scenarios import SCENARIOS
+from support.huggingface import fusing
+from tileformer import _C
+from tileformer._modules import running
 
-CHILDREN = ("self_attn", "linear1", "linear2", "norm1", "norm2")
-
-
-def batch_of(rank, device):
-    torch.manual_seed(1 + rank)
-    return torch.randn(3, 40, 64).to(device), padding_mask([40, 7 + rank, 22], 40, device)
+LONGEST_SCENARIO = 120  # seconds, with the imports that it is the first to need
+GRACE = 15  # for the other ranks to finish a scenario that has failed here
+FUNCTIONAL = ("all_gather_into_tensor", "reduce_scatter_tensor", "all_reduce", "all_to_all_single")
 
 
-def backward(model, x, padding, autocast=None):
-    with torch.autocast(x.device.type, autocast, enabled=autocast is not None):
-        output = model(x, src_key_padding_mask=padding)
-    output.backward(output_gradient(output) * ~padding[..., None])
+def stage_collectives_on_the_host():
+    """DTensor's. gloo's coalesced all-gather, for one, reads a CUDA pointer on the host."""
+    operators = torch.ops._c10d_functional
+    library = torch.library.Library("_c10d_functional", "IMPL")
+
+    def staged(operator, x, *arguments):
+        return operators.wait_tensor(operator(x.cpu().contiguous(), *arguments)).to(x.device)
+
+    for name in FUNCTIONAL:
+        library.impl(name, functools.partial(staged, getattr(operators, name).default), "CUDA")
+    return library
 
 
-def mean_gradients(stock, device, dtype, autocast=None):
-    """Of every rank's batch, in this process alone."""
-    model, ranks = copy.deepcopy(stock).to(dtype), dist.get_world_size()
-    with stock_training_path():
-        for rank in range(ranks):
-            x, padding = batch_of(rank, device)
-            backward(model, x.to(dtype), padding, autocast)
-    return {name: parameter.grad.double() / ranks for name, parameter in model.named_parameters()}
+def outcome_of(scenario, mesh, folder):
+    with contextlib.ExitStack() as stack:
+        # ZeRO-3 leaves its own `linear`, and `context_parallel` its attention after an error.
+        for name in ("linear", "scaled_dot_product_attention"):
+            stack.enter_context(mock.patch.object(F, name, getattr(F, name)))
+        stack.enter_context(mock.patch.dict(os.environ))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("error", "tileformer.convert")
+        stack.enter_context(fusing(mesh.device_type, packs=True))
+        if mesh.device_type == "cuda":
+            stack.enter_context(tileformer.strict())
+        else:
+            stack.enter_context(mock.patch.object(running, "can_pack", lambda: True))
+        try:
+            file, function = scenario.function.split(".")
+            getattr(importlib.import_module(f"sharded.{file}"), function)(scenario, mesh, folder)
+        except unittest.SkipTest as reason:
+            return f"{SKIPPED}{reason}"
+        except Exception:
+            return traceback.format_exc()
+    return PASSED
 
 
-def distribute(model, strategy, mesh, precision):
-    if strategy == "ddp":
-        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    policy = MixedPrecisionPolicy(precision, torch.float32)
-    for layer in model.layers:
-        for name in CHILDREN if strategy == "by child" else ():
-            fully_shard(getattr(layer, name), mesh=mesh, mp_policy=policy)
-        fully_shard(layer, mesh=mesh, mp_policy=policy)
-    return fully_shard(model, mesh=mesh, mp_policy=policy)
+def meet(outcomes, name, has_failed):
+    """Not through the group, in which another rank may be waiting for this one."""
+    deadline = time.monotonic() + GRACE
+    while not all(outcome_file(outcomes, name, r).exists() for r in range(dist.get_world_size())):
+        if has_failed and time.monotonic() > deadline:
+            return False
+        time.sleep(0.005)
+    return True
 
 
-def check(stock, strategy, precision, lean, mesh):
-    device, rank, sharded = mesh.device_type, dist.get_rank(), strategy != "ddp"
-    model = tileformer.convert(copy.deepcopy(stock), skip_padding=lean, save_memory=lean)
-    wrapped, (x, padding) = distribute(model, strategy, mesh, precision), batch_of(rank, device)
-    autocast = None if sharded or precision is torch.float32 else precision
-    for _ in range(2):  # DDP rebuilds its buckets, and FSDP starts to prefetch
-        model.zero_grad()
-        backward(wrapped, x, padding, autocast)
-    gradients = {
-        name: (parameter.grad.to_local() if sharded else parameter.grad).double()
-        for name, parameter in model.named_parameters()
-    }
-    references = (
-        mean_gradients(stock, device, precision if sharded else torch.float32, autocast),
-        mean_gradients(stock, device, torch.float64),
-    )
-    if sharded:
-        references = ({n: g.chunk(mesh.size())[rank] for n, g in r.items()} for r in references)
-    assert_accurate(gradients, *references, precision)
-    with torch.no_grad():
-        path = tileformer.explain(model, x, src_key_padding_mask=padding)[0].path
-    assert path == ("stock" if device != "cuda" else "composed" if "child" in strategy else "fused")
-    return wrapped
-
-
-def main(device, backend, rank, ranks, folder):
+def main(device, backend, outcomes, folder, *names):
+    faulthandler.enable()
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if device == "cuda":
         torch.cuda.set_device(0)
-    dist.init_process_group(
-        backend,
-        Path(folder, "store").as_uri(),
-        datetime.timedelta(seconds=60),
-        world_size=int(ranks),
-        rank=int(rank),
-    )
-    mesh = init_device_mesh(device, (int(ranks),))
-    torch.manual_seed(0)
-    stock = nn.TransformerEncoder(stock_layer(device), 2, enable_nested_tensor=False)
-    precisions = [torch.float32, torch.bfloat16][: 2 if device == "cuda" else 1]
-    cases = itertools.product(("ddp", "by layer", "by child"), precisions, (False, True))
-    with tileformer.strict() if device == "cuda" else same_operators_off_the_gpu(device):
-        for case in cases:
-            print(*case, flush=True)
-            sharded = check(stock, *case, mesh)
-    checkpoint.save(get_model_state_dict(sharded), checkpoint_id=Path(folder, "checkpoint"))
-    if rank == "0":
-        torch.save(stock.cpu().state_dict(), Path(folder, "expected.pt"))
-    gc.collect()  # DDP can deadlock if it outlives the group: see examples/train_distributed.py
-    dist.destroy_process_group()
+        _C.fill_allocations(True)
+    store, timeout = Path(folder, "store").as_uri(), datetime.timedelta(seconds=LONGEST_SCENARIO)
+    dist.init_process_group(backend, store, timeout, world_size=ranks, rank=rank)
+    _registered = (device, backend) == ("cuda", "gloo") and stage_collectives_on_the_host()
+    mesh, gone = init_device_mesh(device, (ranks,)), Path(folder, "a rank has gone")
+    for name in names:
+        faulthandler.dump_traceback_later(LONGEST_SCENARIO, exit=True)
+        start = time.monotonic()
+        outcome = outcome_of(SCENARIOS[name], mesh, Path(folder, name))
+        print(f"{name} took {time.monotonic() - start:.1f} s", flush=True)
+        draft = Path(folder, f"{rank}.draft")
+        draft.write_text(outcome)
+        draft.replace(outcome_file(outcomes, name, rank))
+        if gone.exists() or not meet(outcomes, name, outcome != PASSED):
+            gone.touch()
+            os._exit(1)
+    os._exit(0)  # DDP can deadlock if it outlives the group: see examples/train_distributed.py
 
 
 if __name__ == "__main__":

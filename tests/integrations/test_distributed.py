@@ -1,62 +1,54 @@
-"""DDP and FSDP2, with real process groups on this machine's loopback interface."""
+"""Sharded and replicated models, on real process groups. `tests/sharded` has the scenarios."""
 
 import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-import torch
-import torch.distributed.checkpoint as checkpoint
-from torch import nn
 
-from support.accuracy import assert_identical
-from support.layers import stock_layer
+from sharded.launch import ENVIRONMENT, PASSED, SKIPPED, TESTS, outcomes
+from sharded.scenarios import SCENARIOS, SETTINGS
 
-TESTS = Path(__file__).parents[1]
-ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-
-
-def load_into(model, folder):
-    checkpoint.load(state := model.state_dict(), checkpoint_id=folder, no_dist=True)
-    model.load_state_dict(state)
-    return model.state_dict()
+pytest.importorskip("transformers")
 
 
 @pytest.mark.parametrize(
-    ("device", "backend", "ranks"),
+    ("setting", "name"),
     [
-        ("cpu", "gloo", 2),
-        pytest.param("cuda", "gloo", 2, marks=pytest.mark.gpu),
-        pytest.param("cuda", "nccl", 1, marks=pytest.mark.gpu),
+        pytest.param(s, n, id=f"{s}-{n}", marks=[pytest.mark.gpu] * (s.device == "cuda"))
+        for s in SETTINGS
+        for n, scenario in SCENARIOS.items()
+        if scenario.suits(s)
     ],
 )
-def test_gradients_and_a_checkpoint_that_stock_loads(device, backend, ranks, tmp_path):
-    script = [sys.executable, TESTS / "distributed_rank.py", device, backend]
-    processes = [
-        subprocess.Popen([*script, str(rank), str(ranks), tmp_path], env=os.environ | ENVIRONMENT)
-        for rank in range(ranks)
-    ]
-    try:
-        assert [process.wait(180) for process in processes] == [0] * ranks
-    finally:
-        for process in processes:
-            process.kill()
-    torch.manual_seed(1)
-    stock = nn.TransformerEncoder(stock_layer("cpu"), 2)
-    assert_identical(
-        load_into(stock, tmp_path / "checkpoint"), torch.load(tmp_path / "expected.pt")
+def test_ranks_agree_with_one_process(setting, name, request, tmp_path_factory):
+    items = (
+        item for item in request.session.items if item.originalname == request.node.originalname
     )
+    selected = [p["name"] for item in items if (p := item.callspec.params)["setting"] == setting]
+    root = tmp_path_factory.getbasetemp()
+    root = (
+        root.parent if hasattr(request.config, "workerinput") else root
+    )  # xdist's workers share it
+    found = outcomes(name, setting, selected, root)
+    if found[0].startswith(SKIPPED):
+        pytest.skip(found[0].removeprefix(SKIPPED))
+    if set(found) != {PASSED}:
+        ranks = {text: rank for rank, text in reversed([*enumerate(found)])}
+        pytest.fail(
+            "\n".join(f"rank {rank}: {text}" for text, rank in ranks.items()), pytrace=False
+        )
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_the_torchrun_example_learns(strategy, tmp_path):
+@pytest.mark.parametrize(
+    ("model", "strategy"), [("encoder", "ddp"), ("encoder", "fsdp"), ("llama", "fsdp")]
+)
+def test_the_torchrun_example_learns(model, strategy, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     torchrun += ["--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     example = [TESTS.parent / "examples/train_distributed.py", "--strategy", strategy]
-    command = [*torchrun, *example, "--steps", "60", "--checkpoint", tmp_path]
+    command = [*torchrun, *example, "--model", model, "--steps", "60", "--checkpoint", tmp_path]
     process = subprocess.Popen(
         command, env=os.environ | ENVIRONMENT, stdout=subprocess.PIPE, text=True
     )

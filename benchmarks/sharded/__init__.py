@@ -1,0 +1,1 @@
+"""What sharding costs on one rank."""
