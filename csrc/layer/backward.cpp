@@ -11,7 +11,7 @@ namespace {
 class Backward : Pass {
  public:
   Backward(const Problem& problem, const Wanted& wanted)
-      : Pass(problem), wanted_(wanted), sums_(planner_) {}
+      : Pass(problem), wanted_(wanted), sums_(planner_), fp8_gradients_(planner_) {}
 
   Plan plan() && {
     const int64_t tokens = problem_.tokens(), width = problem_.width;
@@ -27,8 +27,10 @@ class Backward : Pass {
     if (wanted_.gradients[kInput])
       grad_input_ = planner_.result("input gradient", kInput, tokens, width, stream_dtype_);
     Casts casts(planner_, branch_dtype_);
-    prepare_operands(casts, &wanted_);
+    Quantisations none(planner_);
+    prepare_operands(casts, none, &wanted_);
     layer_.norm_first ? norms_before(grad_output) : norms_after(grad_output);
+    fp8_gradients_.finish();
     sums_.finish();
     return finish(/*is_training=*/true);
   }
@@ -39,6 +41,9 @@ class Backward : Pass {
     Buffer stream;
     Buffer branch;
   };
+
+  // Of each of `outputs_of(block)`.
+  using Gradients = std::array<Operand, kMostOutputs>;
 
   // A branch adds its input's gradient to the stream's, in its last GEMM. But cuBLASLt is slow to
   // add to a wider type, so where a norm comes next, that does it.
@@ -135,30 +140,30 @@ class Backward : Pass {
     const Buffer grad_input =
         !passes_back(block) ? Buffer() : branch_rows("branch input gradient", sum);
     if (is_narrow(block)) {
-      differentiate_narrow_block(planner_, narrow_block(block, saved_.at(block).branch_input),
+      differentiate_narrow_block(planner_, narrow_block(block, saved_.at(block).branch_input.plain),
                                  grad_branch,
                                  {grad_input, static_cast<bool>(sum), operands.first[0].grad_weight,
                                   operands.grad_first_bias, operands.last.grad_weight});
       return grad_input;
     }
 
-    LinearGradient last(planner_, operands.last, grad_branch);
+    LinearGradient last(planner_, operands.last, grad_branch, fp8_gradients_);
     const bool goes_on = grad_input || wants_before_last(layer_.blocks[block]);
     if (!goes_on && !last.reads_input()) return {};
-    const Projected gradients =
-        attends(block) ? through_attention(block, last, goes_on)
-        : layer_.blocks[block].is_gated()
-            ? Projected{through_gate(block, last, goes_on)}
-            : Projected{through_activation(block, last, grad_branch, goes_on)};
+    const Gradients gradients =
+        attends(block)                    ? through_attention(block, last, goes_on)
+        : gates_in_fp8(problem_, block)   ? Gradients{through_fp8_gate(block, last, goes_on)}
+        : layer_.blocks[block].is_gated() ? Gradients{through_gate(block, last, goes_on)}
+                                          : Gradients{through_activation(block, last, goes_on)};
     if (goes_on) through_first(block, gradients, grad_input, static_cast<bool>(sum));
     return grad_input;
   }
 
-  void through_first(int block, const Projected& gradients, const Buffer& grad_input, bool add) {
+  void through_first(int block, const Gradients& gradients, const Buffer& grad_input, bool add) {
     const std::vector<Outputs> outputs = outputs_of(layer_.blocks[block]);
     Buffer grad_memory;
     for (size_t i = 0; i < outputs.size(); ++i) {
-      LinearGradient first(planner_, operands_.at(block).first[i], gradients.at(i));
+      LinearGradient first(planner_, operands_.at(block).first[i], gradients.at(i), fp8_gradients_);
       if (outputs[i].side == kOfMemory) {
         if (first.reads_input()) first.differentiate_weights(memory());
         if (!wanted_.gradients[kMemory]) continue;
@@ -181,18 +186,26 @@ class Backward : Pass {
                            tokens.dtype == branch_dtype_ ? branch_dtype_ : DType::kFloat32);
   }
 
-  // These three go from a branch's end to the output of its first projection, if it `goes_on`.
-  Projected through_attention(int block, LinearGradient& last, bool goes_on) {
+  // The gradient of a first projection's output as that takes it. Its rows are summed for the bias.
+  Operand for_first(int block, const Buffer& gradient, const Buffer& grad_bias) {
+    if (layer_.blocks[block].first.fp8)
+      return {gradient, quantise_gradient(planner_, gradient, grad_bias, sums_)};
+    sum_rows(planner_, gradient, grad_bias, sums_);
+    return gradient;
+  }
+
+  // These four go from a branch's end to the output of its first projection, if it `goes_on`.
+  Gradients through_attention(int block, LinearGradient& last, bool goes_on) {
     const SavedBlock& saved = saved_.at(block);
     const std::vector<Outputs> outputs = outputs_of(layer_.blocks[block]);
     BlockAttention attention(planner_, problem_, block, operands_.at(block), saved);
-    for (int i = 0; i < std::ssize(outputs) && (goes_on || !saved.context); ++i) {
+    for (int i = 0; i < std::ssize(outputs) && (goes_on || !saved.context.plain); ++i) {
       if (!attention.restore(i)) attention.project(i, memory(), {}, true);
     }
-    const Attended attended = saved.context
-                                  ? Attended{saved.context, saved.softmax, saved.dropped_probs}
-                                  : attention.attend({}, goes_on);
-    last.differentiate_weights(attended.context);
+    const Attended attended =
+        saved.context.plain ? Attended{saved.context.plain, saved.softmax, saved.dropped_probs}
+                            : attention.attend({}, goes_on);
+    last.differentiate_weights({attended.context, saved.context.fp8});
     if (!goes_on) return {};
     const Buffer grad_context = planner_.temporary_like("context gradient", attended.context);
     last.pass_back(grad_context, false);
@@ -205,28 +218,45 @@ class Backward : Pass {
     }
     attention.differentiate_heads(gradients, sums_);
     const Buffer& grad_bias = operands_.at(block).grad_first_bias;
+    Gradients operands;
     for (size_t i = 0; i < outputs.size(); ++i) {
-      sum_rows(planner_, gradients.at(i),
-               grad_bias.part(problem_.shares_of(block).start(outputs[i].first),
-                              gradients.at(i).columns),
-               sums_);
+      operands.at(i) = for_first(block, gradients.at(i),
+                                 grad_bias.part(problem_.shares_of(block).start(outputs[i].first),
+                                                gradients.at(i).columns));
     }
-    return gradients;
+    return operands;
   }
 
-  Buffer through_gate(int block, LinearGradient& last, bool goes_on) {
+  Operand through_fp8_gate(int block, LinearGradient& last, bool goes_on) {
+    const BlockOperands& operands = operands_.at(block);
+    Operand product = saved_.at(block).gate_product, hidden = saved_.at(block).hidden;
+    const bool repeats = !product || (!hidden && last.reads_input());
+    if (repeats) {
+      product = inner_rows(block, "product or slope", {}, 2), hidden = inner_rows(block, "hidden");
+      project_and_gate(planner_, operands.first[0], branch_input(block), operands.inner, product,
+                       hidden);
+    }
+    last.differentiate_weights(hidden);
+    if (!goes_on) return {};
+    const Operand grad =
+        repeats || wanted_.spends_saved ? product : inner_rows(block, "product gradient", {}, 2);
+    differentiate_gate(planner_, last, operands.inner, product, {}, grad);
+    return grad;
+  }
+
+  Operand through_gate(int block, LinearGradient& last, bool goes_on) {
     const BlockOperands& operands = operands_.at(block);
     const int64_t inner = problem_.inner_widths.at(block);
-    const Buffer& saved = saved_.at(block).product_or_slope;
+    const Buffer& saved = saved_.at(block).gate_product.plain;
     const Buffer product = rows("product or slope", saved, 2 * inner, branch_dtype_);
     if (!saved) apply_linear(planner_, operands.first[0], branch_input(block), product, true);
     const Buffer hidden = last.reads_input() ? rows("hidden", {}, inner, branch_dtype_) : Buffer();
-    Buffer grad;
+    Operand grad;
     if (goes_on) {
       grad = saved && !wanted_.spends_saved ? planner_.temporary_like("product gradient", product)
                                             : product;
       differentiate_gate(planner_, last, operands.inner, product, hidden, grad);
-      sum_rows(planner_, grad, operands.grad_first_bias, sums_);
+      grad = for_first(block, grad.plain, operands.grad_first_bias);
     } else {
       apply_gate(planner_, operands.inner, product, hidden);
     }
@@ -234,35 +264,38 @@ class Backward : Pass {
     return grad;
   }
 
-  Buffer through_activation(int block, LinearGradient& last, const Buffer& grad_branch,
-                            bool goes_on) {
+  Operand through_activation(int block, LinearGradient& last, bool goes_on) {
     const Block& described = layer_.blocks[block];
     const BlockOperands& operands = operands_.at(block);
     const auto room = [&](const char* name) {
       return rows(name, {}, problem_.inner_widths.at(block), branch_dtype_);
     };
-    const ActivationGradient step{grad_branch, operands.last.weight(), operands.inner,
-                                  room("product gradient"), operands.grad_first_bias};
+    const auto step_to = [&](const Operand& grad) {
+      return ActivationGradient{last.grad_output(), operands.last.weight(), operands.inner, grad,
+                                operands.grad_first_bias};
+    };
     Activated activated{saved_.at(block).hidden, saved_.at(block).product_or_slope};
     const Buffer product = activated.hidden ? Buffer() : activated.product_or_slope;
     if (product && described.last.learns() && !described.is_adapted()) {
       const Buffer hidden = wanted_.spends_saved ? product : room("hidden");
-      differentiate_and_activate(planner_, step, product, hidden, sums_);
+      const Buffer grad = room("product gradient");
+      differentiate_and_activate(planner_, step_to(grad), product, hidden, sums_);
       last.differentiate_weights(hidden);
-      return step.grad_product;
+      return grad;
     }
     if (product && described.is_adapted() && last.reads_input()) {
       activated.hidden = room("hidden");
-      apply_pointwise(planner_, operands.inner, product, {}, activated.hidden);
+      apply_pointwise(planner_, operands.inner, product, {}, activated.hidden.plain);
     } else if (!activated.hidden && (!product || last.reads_input())) {
       const bool is_relu = operands.inner.activation == Activation::kRelu;
-      activated = {room("hidden"), is_relu ? Buffer() : room("product or slope")};
+      activated = {inner_rows(block, "hidden"), is_relu ? Buffer() : room("product or slope")};
       activate_block(block, branch_input(block), activated, false, true);
     }
     last.differentiate_weights(activated.hidden);
     if (!goes_on) return {};
+    const ActivationGradient step = step_to(inner_rows(block, "product gradient"));
     if (described.is_adapted()) {
-      last.pass_back(step.grad_product, false);
+      last.pass_back(step.grad_product.plain, false);
       differentiate_activation_alone(planner_, step, activated, sums_);
     } else {
       differentiate_activation(planner_, step, activated, sums_);
@@ -271,14 +304,14 @@ class Backward : Pass {
   }
 
   // Runs the norm before the branch again, unless its output was saved.
-  Buffer branch_input(int block) {
-    Buffer& input = saved_.at(block).branch_input;
+  Operand branch_input(int block) {
+    Operand& input = saved_.at(block).branch_input;
     if (input) return input;
     const int owner = layer_.norm_first ? block : block - 1;
     input = branch_rows("branch input");
     normalise(planner_, {.weights = operands_.at(owner).norm.weights,
                          .stream = saved_.at(owner).norm_input,
-                         .y_as_branch = input});
+                         .y_as_branch = input.plain});
     return input;
   }
 
@@ -319,6 +352,7 @@ class Backward : Pass {
 
   const Wanted& wanted_;
   VectorSums sums_;
+  Fp8WeightGradients fp8_gradients_;
   Buffer grad_input_;
   // First projections whose input was not saved. The norm that made it is about to write it again.
   std::vector<LinearGradient> waiting_;

@@ -68,7 +68,7 @@ BlockAttention::BlockAttention(Planner& planner, const Problem& problem, int blo
   scores_.dropout = operands.inner.dropout;
 }
 
-void BlockAttention::project(int index, const Buffer& input, const Buffer& returned,
+void BlockAttention::project(int index, const Operand& input, const Buffer& returned,
                              bool is_repeat) {
   const Outputs& outputs = outputs_.at(index);
   const Buffer &saved = saved_.projected.at(index),
@@ -76,7 +76,7 @@ void BlockAttention::project(int index, const Buffer& input, const Buffer& retur
   const Buffer by_token =
       problem_.is_tiled() && saved ? saved
       : returned                   ? returned
-                 : temporary("qkv", input.rows, shares_.width(outputs.first, outputs.count));
+                 : temporary("qkv", input.rows(), shares_.width(outputs.first, outputs.count));
   const Buffer product = before_norms ? before_norms : by_token;
   project_heads(planner_, operands_.first.at(index), input, head_steps(index), product, by_token,
                 is_repeat);

@@ -27,7 +27,7 @@ class BlockAttention {
 
   // Computes one of `outputs_of(block)`, with the heads' norms and rotation: where it is saved, or
   // else into a temporary; and by token into `returned`, if that is present.
-  void project(int index, const Buffer& input, const Buffer& returned, bool is_repeat);
+  void project(int index, const Operand& input, const Buffer& returned, bool is_repeat);
 
   // Or, in a backward, gets it from what is saved, if it can.
   bool restore(int index);

@@ -50,6 +50,8 @@ struct Projection {
     return present;
   }
 
+  bool reads_only_fp8() const { return fp8 && adapters.empty(); }
+
   // Whether its backward is expected to read its input.
   bool learns() const { return !frozen || !adapters.empty(); }
 };
@@ -96,6 +98,11 @@ struct Block {
   bool is_gated() const { return attention() == nullptr && std::get<FeedForward>(inner).gated; }
   bool is_scaled() const { return scale || drop_path != 0; }
   bool is_adapted() const { return !first.adapters.empty() || !last.adapters.empty(); }
+
+  // Then the GEMMs' epilogues write its hidden activations and their gradient in FP8 alone.
+  bool activates_in_fp8() const {
+    return attention() == nullptr && !is_gated() && first.fp8 && !is_adapted();
+  }
 };
 
 struct Description {

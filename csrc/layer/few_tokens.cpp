@@ -169,9 +169,9 @@ bool has_few_tokens(const Problem& problem) {
     return size > 0 && size <= kWidest && size % kMultiple == 0;
   };
   const auto is_plain = [&](const Projection& projection) {
-    return projection.adapters.empty() && std::ranges::all_of(projection.weights, [&](int weight) {
-             return problem.dtypes.at(weight) == dtype;
-           });
+    return !projection.fp8 && projection.adapters.empty() &&
+           std::ranges::all_of(projection.weights,
+                               [&](int weight) { return problem.dtypes.at(weight) == dtype; });
   };
   const auto is_bare_rms = [](const Norm& norm) {
     return norm.kind == NormKind::kRms && !norm.bias;

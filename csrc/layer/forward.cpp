@@ -1,6 +1,7 @@
 // The forward's plan. Each branch ends in a projection, whose bias, dropout and residual sum belong
 // to the norm that follows, or in a pre-norm layer to that GEMM's epilogue where that is faster.
 // Otherwise a scaled branch has a pass of its own for them.
+#include "kernels/norm/norm.h"
 #include "layer/block_attention.h"
 #include "layer/cached_attention.h"
 #include "layer/pass.h"
@@ -22,15 +23,18 @@ class Forward : Pass {
     if (saves_) saved_ = declare_saved(planner_, problem_, Allocation::Kind::kResult, input);
     const Buffer copy = saves_input_itself(problem_) ? Buffer()
                         : layer_.norm_first          ? saved_[0].norm_input
-                                                     : saved_[0].branch_input;
+                                                     : saved_[0].branch_input.plain;
 
     Casts to_stream(planner_, stream_dtype_), to_branch(planner_, branch_dtype_);
+    Quantisations to_fp8(planner_);
     const bool share_input = !layer_.norm_first && !problem_.is_mixed();
-    const Buffer operand = layer_.norm_first ? Buffer() : to_branch.of(input, copy);
+    Operand operand = layer_.norm_first ? Buffer() : to_branch.of(input, copy);
+    if (operand && layer_.blocks[0].first.fp8)
+      operand.fp8 = to_fp8.of(operand.plain, saved_[0].branch_input.fp8);
     const Buffer stream =
-        share_input ? operand : to_stream.of(input, layer_.norm_first ? copy : Buffer());
+        share_input ? operand.plain : to_stream.of(input, layer_.norm_first ? copy : Buffer());
     to_stream.finish();
-    prepare_operands(to_branch, nullptr);
+    prepare_operands(to_branch, to_fp8, nullptr);
     if (only_projects) {
       const Buffer keys = planner_.result("keys", kKeys, problem_.tokens(),
                                           problem_.shares_of(0).total(), branch_dtype_);
@@ -45,11 +49,11 @@ class Forward : Pass {
   // A branch up to its last projection, which has yet to run unless there is a product.
   struct Branch {
     int block;
-    Buffer last_input;
+    Operand last_input;
     Buffer product;
   };
 
-  void norms_after(const Buffer& input, Buffer operand) {
+  void norms_after(const Buffer& input, Operand operand) {
     NormStep next{.stream = input};
     for (int block = 0; block < block_count(); ++block) {
       NormStep step = norm_of(block, next);
@@ -57,14 +61,15 @@ class Forward : Pass {
       step.z = saved_.at(block).norm_input;
       if (block + 1 == block_count()) {
         step.y_as_stream = output_;
-      } else if (!problem_.is_mixed()) {
-        operand = step.y_as_stream = stream_rows("stream", saved_.at(block + 1).branch_input);
-      } else {
-        operand = step.y_as_branch = branch_rows("branch input", saved_.at(block + 1).branch_input);
-        // With its input saved, the next norm can work this one's float32 output out from that.
-        if (!saves_) step.y_as_stream = stream_rows("stream");
+        return normalise(planner_, step);
       }
-      normalise(planner_, step);
+      if (!problem_.is_mixed()) {
+        step.y_as_stream = stream_rows("stream", saved_.at(block + 1).branch_input.plain);
+      } else if (!saves_) {
+        // With its input saved, the next norm can work this one's float32 output out from that.
+        step.y_as_stream = stream_rows("stream");
+      }
+      operand = normalise_for(block + 1, step);
       next = step.y_as_stream ? NormStep{.stream = step.y_as_stream}
                               : NormStep{.stream = step.z,
                                          .earlier_weights = step.weights,
@@ -94,7 +99,7 @@ class Forward : Pass {
         stream = sum;
       }
       const bool is_done = block == 0 && problem_.part == Part::kAfterAttention;
-      earlier = branch(block, is_done ? Buffer() : normalised(block, step));
+      earlier = branch(block, is_done ? Operand() : normalised(block, step));
     }
     if (!earlier || try_join_in_gemm(*earlier, stream, output_,
                                      size_of(branch_dtype_) + 2 * size_of(stream_dtype_)))
@@ -109,10 +114,29 @@ class Forward : Pass {
   }
 
   // A pre-norm branch's input.
-  Buffer normalised(int block, NormStep inputs) {
-    inputs.y_as_branch = branch_rows("branch input", saved_.at(block).branch_input);
-    normalise(planner_, norm_of(block, inputs));
-    return inputs.y_as_branch;
+  Operand normalised(int block, const NormStep& inputs) {
+    return normalise_for(block, norm_of(block, inputs));
+  }
+
+  // Runs a norm whose output is that block's branch's input, and returns that in the forms needed.
+  Operand normalise_for(int block, NormStep step) {
+    const Projection& first = layer_.blocks[block].first;
+    const Operand& saved = saved_.at(block).branch_input;
+    Operand input;
+    if (first.fp8 && norm_can_write_fp8(problem_.width)) {
+      input.fp8 = step.y_in_fp8 =
+          saved.fp8 ? saved.fp8
+                    : Fp8Buffer::temporary(planner_, "branch input", problem_.tokens(),
+                                           problem_.width, Scaled::kByRow);
+      step.fp8_rounded_from = branch_dtype_;
+    }
+    if (step.y_as_stream && !problem_.is_mixed()) {
+      input.plain = step.y_as_stream;
+    } else if (!input.fp8 || !first.reads_only_fp8()) {
+      input.plain = step.y_as_branch = branch_rows("branch input", saved.plain);
+    }
+    normalise(planner_, step);
+    return first.fp8 ? with_fp8(planner_, input, saved.fp8) : input;
   }
 
   void add_join(NormStep& step, const Branch& branch) {
@@ -146,20 +170,22 @@ class Forward : Pass {
     return result;
   }
 
-  Branch branch(int block, const Buffer& input) {
-    if (attends(block))
-      return {block, problem_.is_cached() ? attend_to_earlier(block, input) : attend(block, input)};
+  Branch branch(int block, const Operand& input) {
     const SavedBlock& saved = saved_.at(block);
+    if (attends(block)) {
+      const Buffer context =
+          problem_.is_cached() ? attend_to_earlier(block, input) : attend(block, input);
+      return {block, saved.context.fp8 ? with_fp8(planner_, context, saved.context.fp8) : context};
+    }
     if (is_narrow(block)) {
       const Buffer product = branch_rows("branch", saved.branch);
-      run_narrow_block(planner_, narrow_block(block, input), product);
+      run_narrow_block(planner_, narrow_block(block, input.plain), product);
       return {block, {}, product};
     }
-    const Buffer hidden =
-        rows("hidden", saved.hidden, problem_.inner_widths.at(block), branch_dtype_);
+    const Operand hidden = inner_rows(block, "hidden", saved.hidden);
     if (layer_.blocks[block].is_gated()) {
       const BlockOperands& operands = operands_.at(block);
-      project_and_gate(planner_, operands.first[0], input, operands.inner, saved.product_or_slope,
+      project_and_gate(planner_, operands.first[0], input, operands.inner, saved.gate_product,
                        hidden);
       return {block, hidden};
     }
@@ -169,25 +195,26 @@ class Forward : Pass {
     return {block, hidden};
   }
 
-  Buffer attend(int block, const Buffer& input) {
+  Buffer attend(int block, const Operand& input) {
     const SavedBlock& saved = saved_.at(block);
     const std::vector<Outputs> outputs = outputs_of(layer_.blocks[block]);
     BlockAttention attention(planner_, problem_, block, operands_.at(block), saved);
     for (int i = 0; i < std::ssize(outputs); ++i) {
       const Side side = outputs[i].side;
-      const Buffer source = side == kOwn ? input : memory();
+      const Operand source = side == kOwn ? input : memory();
       const Buffer returned =
           problem_.returns_keys && i + 1 == std::ssize(outputs)
-              ? planner_.result("keys", tag_for(kKeys, side), source.rows,
+              ? planner_.result("keys", tag_for(kKeys, side), source.rows(),
                                 problem_.shares_of(block).width(outputs[i].first, outputs[i].count),
                                 branch_dtype_)
               : Buffer();
       attention.project(i, source, returned, false);
     }
-    return attention.attend({saved.context, saved.softmax, saved.dropped_probs}, false).context;
+    return attention.attend({saved.context.plain, saved.softmax, saved.dropped_probs}, false)
+        .context;
   }
 
-  Buffer attend_to_earlier(int block, const Buffer& input) {
+  Buffer attend_to_earlier(int block, const Operand& input) {
     const bool is_cross = layer_.blocks[block].is_cross();
     if (!is_cross && !problem_.cache) return given_context(planner_, problem_, branch_dtype_);
     const Buffer projected =
@@ -200,7 +227,7 @@ class Forward : Pass {
   }
 
   // What an attention takes from the layer's own tokens.
-  void project_own(int block, const Buffer& input, const Buffer& target) {
+  void project_own(int block, const Operand& input, const Buffer& target) {
     const BlockOperands& operands = operands_.at(block);
     const HeadSteps steps = head_steps_of(planner_, problem_, block,
                                           outputs_of(layer_.blocks[block])[0], operands.head_norms);

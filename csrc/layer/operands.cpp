@@ -35,6 +35,7 @@ class Declaration {
         .grad_last_bias = vector_gradient(block.last.present_biases(), width),
         .grad_scale = vector_gradient(block.scale, width)};
     operands.last.reduced = saved.last_reduced;
+    set_exponent(operands.last, saved.last_exponent);
     if (block.output_norm) {
       operands.output_norm = norm(*block.output_norm, width);
       operands.grad_normalised_bias = std::exchange(operands.grad_last_bias, {});
@@ -43,8 +44,9 @@ class Declaration {
     const bool gemm_adds_bias = attention != nullptr || block.is_gated();
     for (size_t i = 0; i < groups.size(); ++i) {
       operands.first[i].reduced = saved.first_reduced.at(i);
+      set_exponent(operands.first[i], saved.first_exponents.at(i));
       const bool is_saved =
-          saved.projected.at(i) || saved.before_head_norms.at(i) || saved.product_or_slope;
+          saved.projected.at(i) || saved.before_head_norms.at(i) || saved.gate_product;
       if (gemm_adds_bias && (is_forward() || !is_saved))
         add_biases(operands.first[i], block.first, shares, groups[i]);
     }
@@ -60,6 +62,11 @@ class Declaration {
 
  private:
   bool is_forward() const { return wanted_ == nullptr; }
+
+  static void set_exponent(Linear& linear, const Buffer& exponent) {
+    if (std::optional<Fp8Weight>& weight = linear.parts.front().weight.fp8)
+      weight->exponent = exponent;
+  }
 
   NormOperands norm(const Norm& norm, int64_t size) {
     return {norm_weights(planner_, problem_, norm, size), vector_gradient(norm.weight, size),
@@ -90,16 +97,31 @@ class Declaration {
       const int64_t first = shares.start(group.first),
                     rows = shares.width(group.first, group.count);
       Linear& linear = all.emplace_back();
-      if (matrices.size() == 1) {
-        linear.parts.push_back({{matrices[0].part(first, rows)}});
+      const std::vector<Buffer> own =
+          matrices.size() == 1 ? std::vector{matrices[0].part(first, rows)}
+                               : std::vector(matrices.begin() + group.first,
+                                             matrices.begin() + group.first + group.count);
+      if (projection.fp8) {
+        check_fp8(shares, group, inputs);
+        linear.parts.push_back({{.matrix = {-1, rows, inputs, dtype_}, .fp8 = Fp8Weight{own}}});
       } else {
-        for (int i = 0; i < group.count; ++i) linear.parts.push_back({{matrices[group.first + i]}});
+        for (const Buffer& matrix : own) linear.parts.push_back({{matrix}});
       }
       linear.bundles = bundles(projection, shares, group, inputs);
       linear.grad_weight = groups.size() == 1 ? gradient : gradient.part(first, rows);
       linear.transposes_gradient = projection.transposed;
     }
     return all;
+  }
+
+  void check_fp8(const Shares& shares, const Outputs& group, int64_t inputs) const {
+    require(problem_.gpu.tuning().has_hopper_kernels, "FP8 needs compute capability 9.0");
+    require(dtype_ != DType::kFloat32, "FP8 needs 16-bit tensors, or autocast");
+    for (int share = group.first; share < group.first + group.count; ++share) {
+      const int64_t outputs = shares.width(share);
+      require(std::min(inputs, outputs) > 0 && (inputs | outputs) % kFp8WidthMultiple == 0,
+              "FP8 needs widths that are multiples of 16");
+    }
   }
 
   // One matrix, unless several stay where they are.
@@ -117,7 +139,7 @@ class Declaration {
     const bool stay =
         prefers_parts(projection, shares) &&
         std::ranges::all_of(parts, [&](const Buffer& p) { return p.dtype == dtype_; });
-    return stay ? parts : std::vector{casts_.joined(parts, saved)};
+    return stay || projection.fp8 ? parts : std::vector{casts_.joined(parts, saved)};
   }
 
   // Weights beside adapters are never copied. A gate's pair is read in place by its 16-bit forward,

@@ -11,9 +11,24 @@ Pass::Pass(const Problem& problem)
       stream_dtype_(problem.stream_dtype()),
       planner_(problem.gpu) {}
 
-void Pass::prepare_operands(Casts& casts, const Wanted* wanted) {
+void Pass::prepare_operands(Casts& casts, Quantisations& quantisations, const Wanted* wanted) {
   operands_ = declare_operands(planner_, problem_, saved_, wanted, casts);
   casts.finish();
+  Transpositions transpositions(planner_);
+  const auto quantise = [&](Linear& linear) {
+    std::optional<Fp8Weight>& weight = linear.parts.front().weight.fp8;
+    if (!weight) return;
+    if (wanted != nullptr) {
+      weight->for_gradient = transpositions.quantised(weight->sources, weight->exponent);
+      return;
+    }
+    weight->for_output = quantisations.joined(weight->sources);
+    if (weight->exponent) quantisations.find_common_scale(weight->for_output, weight->exponent);
+  };
+  for (BlockOperands& block : operands_)
+    std::ranges::for_each(block.first, quantise), quantise(block.last);
+  quantisations.finish(), transpositions.finish();
+
   std::vector<Weight*> in_gemms;  // with the layer's own tokens
   for (int block = 0; block < block_count(); ++block) {
     if (is_narrow(block)) continue;
@@ -41,15 +56,15 @@ NarrowBlock Pass::narrow_block(int block, const Buffer& input) const {
 }
 
 // An adapter's term comes between a GEMM and the pointwise pass, in one direction or the other.
-void Pass::activate_block(int block, const Buffer& input, const Activated& results,
+void Pass::activate_block(int block, const Operand& input, const Activated& results,
                           bool keeps_product, bool is_repeat) {
   const BlockOperands& operands = operands_[block];
   if (!layer_.blocks[block].is_adapted())
     return activate(planner_, input, operands.first[0].weight(), operands.inner, results,
                     keeps_product);
-  const Buffer product = results.product_or_slope ? results.product_or_slope : results.hidden;
+  const Buffer product = results.product_or_slope ? results.product_or_slope : results.hidden.plain;
   apply_linear(planner_, operands.first[0], input, product, is_repeat);
-  apply_pointwise(planner_, operands.inner, product, {}, results.hidden);
+  apply_pointwise(planner_, operands.inner, product, {}, results.hidden.plain);
 }
 
 Buffer Pass::memory() {
@@ -62,6 +77,14 @@ Buffer Pass::memory() {
 
 Buffer Pass::rows(const char* name, const Buffer& saved, int64_t columns, DType dtype) {
   return saved ? saved : planner_.temporary(name, problem_.tokens(), columns, dtype);
+}
+
+Operand Pass::inner_rows(int block, const char* name, const Operand& saved, int parts) {
+  if (saved) return saved;
+  const int64_t columns = parts * problem_.inner_widths.at(block);
+  if (!layer_.blocks[block].activates_in_fp8() && !gates_in_fp8(problem_, block))
+    return rows(name, {}, columns, branch_dtype_);
+  return {{}, Fp8Buffer::temporary(planner_, name, problem_.tokens(), columns, Scaled::kByGroups)};
 }
 
 }  // namespace tileformer::layer

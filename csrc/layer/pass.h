@@ -12,8 +12,8 @@ class Pass {
  protected:
   explicit Pass(const Problem& problem);
 
-  // Fills `operands_`, and finishes `casts`. `wanted` is null in a forward.
-  void prepare_operands(Casts& casts, const Wanted* wanted);
+  // Fills `operands_`, and finishes both kinds of conversion. `wanted` is null in a forward.
+  void prepare_operands(Casts& casts, Quantisations& quantisations, const Wanted* wanted);
 
   Plan finish(bool is_training);
 
@@ -23,7 +23,7 @@ class Pass {
   NarrowBlock narrow_block(int block, const Buffer& input) const;
 
   // A feed-forward branch, up to its last projection. See `activate`.
-  void activate_block(int block, const Buffer& input, const Activated& results, bool keeps_product,
+  void activate_block(int block, const Operand& input, const Activated& results, bool keeps_product,
                       bool is_repeat);
 
   // In the branch's dtype.
@@ -37,6 +37,9 @@ class Pass {
   Buffer stream_rows(const char* name, const Buffer& saved = {}) {
     return rows(name, saved, problem_.width, stream_dtype_);
   }
+
+  // Likewise between a feed-forward branch's projections: in FP8 by groups, where it is so there.
+  Operand inner_rows(int block, const char* name, const Operand& saved = {}, int parts = 1);
 
   const Problem& problem_;
   const Description& layer_;

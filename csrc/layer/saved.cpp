@@ -51,6 +51,18 @@ class Candidates {
  private:
   void add(const Candidate& candidate) { all_.push_back(candidate); }
 
+  // In FP8 alone if it is `scaled`.
+  void add_operand(const char* name, Operand& slot, int64_t columns, std::optional<Scaled> scaled,
+                   Recomputed recomputed) {
+    if (!scaled) return add({name, &slot.plain, columns, branch_, recomputed});
+    slot.fp8 = {columns, *scaled};
+    add({name, &slot.fp8.storage, slot.fp8.words_a_row(), DType::kFloat32, recomputed});
+  }
+
+  static std::optional<Scaled> only_if(bool is_fp8, Scaled scaled) {
+    return is_fp8 ? std::optional(scaled) : std::nullopt;
+  }
+
   void add_block(int index, SavedBlock& saved) {
     const Block& block = p_.description->blocks[index];
     const int64_t inner = p_.inner_widths.at(index);
@@ -61,11 +73,12 @@ class Candidates {
     const Candidate norm_input{"norm input", &saved.norm_input, p_.width, p_.stream_dtype()};
     if (norm_first) add(norm_input);
     // A norm's backward can write this one again. So it also makes way for a scaled branch.
-    if (narrow || (!norm_first && index == 0)) {
-      add({"branch input", &saved.branch_input, p_.width, branch_});
-    } else if (block.first.learns() && !block.scale) {
-      add({"branch input", &saved.branch_input, p_.width, branch_, Recomputed::kCheaply});
-    }
+    const bool is_needed = narrow || (!norm_first && index == 0);
+    if (is_needed)
+      add_operand("branch input", saved.branch_input, p_.width, {}, Recomputed::kNever);
+    const auto by_row = only_if(block.first.reads_only_fp8(), Scaled::kByRow);
+    if (block.first.learns() && !block.scale && (by_row || !is_needed))
+      add_operand("branch input", saved.branch_input, p_.width, by_row, Recomputed::kCheaply);
     if (!norm_first) add(norm_input);
     add({"norm statistics", &saved.norm_statistics, norm_statistics_width(), DType::kFloat32});
     if (block.scale || block.output_norm) add({"branch", &saved.branch, p_.width, branch_});
@@ -74,23 +87,33 @@ class Candidates {
     add_cast(block.first, &saved.first_weight, p_.shares_of(index).total(), p_.width);
     add_cast(block.last, &saved.last_weight, p_.width, inner);
     const std::vector<Outputs> outputs = outputs_of(block);
-    for (size_t i = 0; i < outputs.size(); ++i)
+    for (size_t i = 0; i < outputs.size(); ++i) {
       add_reduced(block.first, outputs[i], &saved.first_reduced.at(i));
+      add_exponent(block.first, &saved.first_exponents.at(i));
+    }
     add_reduced(block.last, {}, &saved.last_reduced);
+    add_exponent(block.last, &saved.last_exponent);
 
     if (block.attention() != nullptr) return add_attention(block, p_.shares_of(index), saved);
-    // The pass that goes back through a gate has all it needs to write the hidden activations
-    // again.
-    if (block.is_gated())
-      return add({"product or slope", &saved.product_or_slope, 2 * inner, branch_,
-                  Recomputed::kByProjection});
+    if (block.is_gated()) {
+      const auto scaled = only_if(gates_in_fp8(p_, index), Scaled::kByGroups);
+      add_operand("product or slope", saved.gate_product, 2 * inner, scaled,
+                  Recomputed::kByProjection);
+      // From a plain product, the way back through the gate writes them again.
+      if (scaled && block.last.learns())
+        add_operand("hidden", saved.hidden, inner, scaled, Recomputed::kByProjection);
+      return;
+    }
     const bool is_relu = std::get<FeedForward>(block.inner).activation == Activation::kRelu;
     if (narrow) {
       if (is_relu) add({"gates", &saved.gates, gate_words(inner), DType::kFloat32});
       return;
     }
-    if (is_relu) return add({"hidden", &saved.hidden, inner, branch_, Recomputed::kByProjection});
-    if (block.last.learns()) add({"hidden", &saved.hidden, inner, branch_, Recomputed::kCheaply});
+    const auto scaled = only_if(block.activates_in_fp8(), Scaled::kByGroups);
+    if (is_relu)
+      return add_operand("hidden", saved.hidden, inner, scaled, Recomputed::kByProjection);
+    if (block.last.learns())
+      add_operand("hidden", saved.hidden, inner, scaled, Recomputed::kCheaply);
     add({"product or slope", &saved.product_or_slope, inner, branch_, Recomputed::kByProjection});
   }
 
@@ -98,8 +121,14 @@ class Candidates {
   void add_cast(const Projection& projection, Buffer* slot, int64_t rows, int64_t columns) {
     const bool is_cast =
         std::ranges::any_of(projection.weights, [&](int w) { return p_.dtypes.at(w) != branch_; });
-    if (is_cast)
+    if (is_cast && !projection.fp8)
       add({"cast weight", slot, columns, branch_, Recomputed::kCheaply, Rows::kFixed, rows});
+  }
+
+  // Weights are quantised again, which keeps a byte for each out of the saved tensors.
+  void add_exponent(const Projection& projection, Buffer* slot) {
+    if (projection.fp8)
+      add({"weight's scale", slot, 1, DType::kFloat32, Recomputed::kNever, Rows::kFixed});
   }
 
   void add_reduced(const Projection& projection, const Outputs& outputs, Buffer* slot) {
@@ -125,7 +154,10 @@ class Candidates {
            side == kOwn && !has_norms ? Recomputed::kNever : Recomputed::kCheaply,
            p_.is_tiled() ? Rows::kTokens : Rows::kPositions, 1, side});
     }
-    add({"context", &saved.context, shares.width(0), branch_, results});
+    add_operand("context", saved.context, shares.width(0), {}, results);
+    if (block.last.fp8 && !block.last.frozen)
+      add_operand("context in FP8", saved.context, shares.width(0), Scaled::kByRow,
+                  Recomputed::kCheaply);
     const int64_t heads = block.attention()->heads;
     if (p_.is_tiled()) {
       return add({"softmax statistics", &saved.softmax, softmax_statistics_width(), DType::kFloat32,
@@ -182,9 +214,15 @@ Buffer shape_of(const Candidate& c, const Problem& p) {
 bool suits_narrow_kernels(const Problem& problem, int block) {
   const Block& b = problem.description->blocks[block];
   return b.attention() == nullptr && !b.is_gated() && !b.output_norm && !b.is_adapted() &&
-         !b.first.transposed && !b.last.transposed &&
+         !b.first.fp8 && !b.first.transposed && !b.last.transposed &&
          is_narrow(problem.gpu, problem.branch_dtype(), problem.width,
                    problem.inner_widths.at(block));
+}
+
+bool gates_in_fp8(const Problem& problem, int block) {
+  const Block& b = problem.description->blocks[block];
+  return b.is_gated() && b.first.fp8 && !b.is_adapted() && b.first.biases.empty() &&
+         b.inner_dropout == 0 && problem.inner_widths.at(block) % kFp8Group == 0;
 }
 
 bool saves_input_itself(const Problem& problem) {
@@ -215,7 +253,7 @@ Saved declare_saved(Planner& planner, const Problem& problem, Allocation::Kind k
   const int allocation = planner.add_allocation(kind, kSaved, bytes);
 
   if (saves_input_itself(problem)) {
-    (problem.description->norm_first ? saved[0].norm_input : saved[0].branch_input) = input;
+    (problem.description->norm_first ? saved[0].norm_input : saved[0].branch_input.plain) = input;
   }
   int64_t offset = 0;
   for (const Candidate& c : candidates.kept()) {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "layer/problem.h"
+#include "layer/steps/fp8.h"
 
 namespace tileformer::layer {
 
@@ -14,18 +15,21 @@ using Projected = std::array<Buffer, kMostOutputs>;
 struct SavedBlock {
   Buffer first_weight;  // these two are casts
   Buffer last_weight;
-  Buffer branch_input;
+  Projected first_exponents;  // these two are as in Fp8Weight
+  Buffer last_exponent;
+  Operand branch_input;
   Buffer norm_input;
   Buffer norm_statistics;
   Projected first_reduced;  // these two are as in Linear
   Buffer last_reduced;
   Projected projected;          // attention's inputs: by token, or if it is materialised by head
   Projected before_head_norms;  // by token
-  Buffer context;
+  Operand context;
   Buffer softmax;  // the statistics, or the probabilities
   Buffer dropped_probs;
-  Buffer hidden;
+  Operand hidden;
   Buffer product_or_slope;
+  Operand gate_product;
   Buffer gates;
   Buffer branch;  // for a scale's gradient, before its bias; or for a norm's, after it
   Buffer branch_statistics;
@@ -35,6 +39,9 @@ using Saved = std::array<SavedBlock, kMostBlocks>;
 
 // Whether a feed-forward block is one kernel, which saves none of its hidden activations.
 bool suits_narrow_kernels(const Problem& problem, int block);
+
+// Whether a gated block's product, its gradient and its hidden activations are in FP8 alone.
+bool gates_in_fp8(const Problem& problem, int block);
 
 // Where the first block takes the input as it is, it is saved by itself, and not as a copy. The
 // copy would be the first thing in the allocation.

@@ -11,6 +11,7 @@
 
 #include "common/dropout.h"
 #include "common/dtype.h"
+#include "common/fp8.h"
 #include "common/norm_kind.h"
 
 namespace tileformer {
@@ -52,6 +53,7 @@ struct NormForwardParams {
   bool may_interleave = false;
   NormKind kind = NormKind::kLayer;
   float weight_offset = 0;
+  Fp8Matrix y_in_fp8;  // optional, with a scale for each row, where norm_can_write_fp8
 };
 
 struct NormBackwardParams {
@@ -80,6 +82,8 @@ struct NormBackwardParams {
   NormKind kind = NormKind::kLayer;
   float weight_offset = 0;
 };
+
+bool norm_can_write_fp8(int64_t width);
 
 int64_t norm_partial_rows(int64_t rows, int64_t width, int multiprocessors);
 

@@ -3,6 +3,7 @@
 // than its team takes the first mean from its first chunk, which cannot lie many deviations out,
 // and is read again for the result.
 #include "common/dispatch.cuh"
+#include "common/fp8.cuh"
 #include "common/launch.cuh"
 #include "common/row_teams.cuh"
 #include "kernels/norm/norm.h"
@@ -55,9 +56,28 @@ __device__ __forceinline__ void load_z(Pack<Stream> (&z)[kRows], const NormForwa
   }
 }
 
+template <class T, int kRows>
+__device__ __forceinline__ void store_in_fp8(Pack<T> (&rows)[kRows], const NormForwardParams& p,
+                                             const ThreadPacks<kRows, true>& packs,
+                                             TeamReducer& reduce) {
+  float largest[kRows];
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) largest[r] = packs.columns > 0 ? largest_magnitude(rows[r]) : 0.f;
+  reduce(largest, Max{});
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    const Fp8Scale scale = Fp8Scale::for_largest(largest[r]);
+    rows[r].keep_packed();
+    Pack<Fp8>(rows[r], scale)
+        .store_if(packs.count(r) > 0, p.y_in_fp8.values + packs.offset(r, p.width));
+    if (packs.column == 0 && r < packs.rows)
+      p.y_in_fp8.exponents[packs.first_row + r] = scale.exponent;
+  }
+}
+
 }  // namespace
 
-template <class Branch, class Stream, bool kHeld>
+template <class Branch, class Stream, bool kHeld, bool kFp8 = false>
 __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
     layer_norm_forward(const NormForwardParams p, bool are_whole) {
   await_earlier_kernels();
@@ -70,6 +90,7 @@ __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
   };
   TeamReducer reduce;
   Pack<Stream> z[kRows];
+  Pack<Branch> operand[kRows];
   const auto load = [&](int chunk, void* copy) {
     packs_of(chunk).with_promise(are_whole, [&](const auto& packs) {
       load_z<Branch>(z, p, packs);
@@ -136,10 +157,13 @@ __global__ void __launch_bounds__(kLargestTeam, kHeld ? 2 : 1)
         y[i] = (z[r][i] - mean[r] - remainder) * inverse_deviation * weight[i] + bias[i];
       }
       packs.store(r, Pack<Stream>(y), p.y_as_stream, p.width);
-      packs.store(r, Pack<Branch>(y), p.y_as_branch, p.width);
+      packs.store(r, operand[r] = Pack<Branch>(y), p.y_as_branch, p.width);
     }
   }
+  if constexpr (kFp8) store_in_fp8(operand, p, packs_of(0), reduce);
 }
+
+bool norm_can_write_fp8(int64_t width) { return RowTeams::across(width).holds(width); }
 
 void launch_norm_forward(const NormForwardParams& p, cudaStream_t stream) {
   if (p.rows == 0 || p.width == 0) return;
@@ -148,13 +172,17 @@ void launch_norm_forward(const NormForwardParams& p, cudaStream_t stream) {
                          vector_aligned(p.stream, p.branch, p.branch_bias.data, p.weight.data,
                                         p.bias.data, p.z, p.y_as_stream, p.y_as_branch,
                                         p.stream_norm.weight.data, p.stream_norm.bias.data);
-  with_type_pair(p.branch_dtype, p.stream_dtype, [&](auto branch, auto residual) {
-    with_flag(are_whole && shape.holds(p.width), [&](auto is_held) {
-      launch_kernel(
-          "layer_norm_forward", layer_norm_forward<decltype(branch), decltype(residual), is_held()>,
-          {grid_size(shape.steps(p.rows, rows_per_thread(sizeof(residual)))), block_shape(shape)},
-          stream, p, are_whole);
-    });
+  const bool is_held = are_whole && shape.holds(p.width), writes_fp8 = p.y_in_fp8.values != nullptr;
+  require(!writes_fp8 || (is_held && p.branch_dtype != DType::kFloat32),
+          "this norm cannot write FP8");
+  with_type_pair(p.branch_dtype, p.stream_dtype, [&]<class Branch, class Stream>(Branch, Stream) {
+    const auto kernel = writes_fp8 ? layer_norm_forward<Branch, Stream, true, sizeof(Branch) == 2>
+                        : is_held  ? layer_norm_forward<Branch, Stream, true>
+                                   : layer_norm_forward<Branch, Stream, false>;
+    launch_kernel(
+        "layer_norm_forward", kernel,
+        {grid_size(shape.steps(p.rows, rows_per_thread(sizeof(Stream)))), block_shape(shape)},
+        stream, p, are_whole);
   });
 }
 

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "kernels/split_gemm/hopper/split_gemm.h"
-#include "layer/planner.h"
+#include "layer/steps/fp8_buffer.h"
 
 namespace tileformer::layer {
 
@@ -26,11 +26,21 @@ struct Matrix {
   Matrix transposed() const;
 };
 
+// A weight whose products are in FP8.
+struct Fp8Weight {
+  std::vector<Buffer> sources;  // one above the other
+  Buffer exponent;              // of one scale for all of them, which a forward saves
+  // A pass has its own of these two.
+  Fp8Buffer for_output;
+  Buffer for_gradient;  // transposed
+};
+
 // [outputs, inputs], with any parts that `split_ahead` has made for either kind of product.
 struct Weight {
   Buffer matrix;
   Buffer parts_for_output;
   Buffer parts_for_gradient;
+  std::optional<Fp8Weight> fp8;  // then `matrix` is absent, and gives only its shape and dtype
 
   // The right operands of input @ weight^T, and of grad_output @ weight.
   Matrix for_output() const;

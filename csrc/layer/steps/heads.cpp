@@ -46,22 +46,23 @@ struct HeadProduct {
 };
 
 // One for all runs; or beside adapters, one for each. None where other kernels must or should do.
-std::vector<HeadProduct> head_products(const Gpu& gpu, const Linear& linear, const Buffer& input,
+std::vector<HeadProduct> head_products(const Gpu& gpu, const Linear& linear, const Operand& input,
                                        const HeadSteps& steps, int64_t columns) {
   const bool is_adapted = !linear.bundles.empty();
   if (!is_adapted && linear.parts.size() > 1) return {};
-  const auto whole = FusedProduct::of(gpu, input, linear.parts[0].weight.matrix, columns);
-  if (!whole || linear.has_bias() || !suits_epilogue(steps, input.dtype) ||
-      !tuning::fused_heads_are_faster(whole->sizes, is_adapted, gpu.multiprocessors))
+  const auto whole = FusedProduct::forward(gpu, input, linear.parts[0].weight, 0, columns);
+  if (!whole || linear.has_bias() || !suits_epilogue(steps, whole->sizes().dtype) ||
+      !(whole->is_fp8() ||
+        tuning::fused_heads_are_faster(whole->sizes(), is_adapted, gpu.multiprocessors)))
     return {};
   if (!is_adapted) return {{*whole, 0}};
   std::vector<HeadProduct> products;
   int64_t column = 0;
   for (size_t run = 0; run < steps.runs.size(); ++run) {
     const int64_t n = steps.runs[run].heads * steps.head_size;
-    const Buffer weight =
-        linear.parts.size() == 1 ? whole->weight.part(column, n) : linear.parts[run].weight.matrix;
-    auto fused = FusedProduct::of(gpu, input, weight, n);
+    const bool is_joined = linear.parts.size() == 1;
+    auto fused = FusedProduct::forward(gpu, input, linear.parts[is_joined ? 0 : run].weight,
+                                       is_joined ? column : 0, n);
     if (!fused || !fused->try_carry_adapters(linear, column)) return {};
     products.push_back({*fused, std::exchange(column, column + n)});
   }
@@ -86,19 +87,20 @@ RotationTables describe_runs(Launcher& at, const HeadSteps& steps, std::span<Hea
           std::max<int64_t>(steps.cosines.rows, 1), static_cast<int>(steps.cosines.columns)};
 }
 
-void project_heads(Planner& planner, const Linear& linear, const Buffer& input,
+void project_heads(Planner& planner, const Linear& linear, const Operand& given,
                    const HeadSteps& steps, const Buffer& product, const Buffer& target,
                    bool is_repeat) {
+  const Operand input = linear.is_fp8() ? with_fp8(planner, given) : given;
   std::vector<HeadProduct> products =
       head_products(planner.gpu(), linear, input, steps, target.columns);
   if (products.empty()) {
     apply_linear(planner, linear, input, product, is_repeat);
     return prepare_heads(planner, steps, product, target);
   }
-  const Buffer reduced = reduce_input(planner, linear, input, is_repeat);
+  const Buffer reduced = reduce_input(planner, linear, input.plain, is_repeat);
   const Buffer kept = product.id == target.id ? Buffer() : product;
   for (HeadProduct& own : products) {
-    own.fused.rider_input = reduced;
+    own.fused.ride_on(reduced);
     own.fused.add(planner, [=, first = own.first_column](Launcher& at, DType dtype) {
       HeadParams p = describe_heads(at, steps, kMostHeadRuns, {}, target.from_element(first));
       for (HeadRun& run : p.runs) run.first_column -= first;

@@ -29,7 +29,7 @@ void prepare_heads(Planner& planner, const HeadSteps& steps, const Buffer& sourc
                    const Buffer& target);
 
 // That, on linear(input). `product` is for what comes before the steps, and may be `target` itself.
-void project_heads(Planner& planner, const Linear& linear, const Buffer& input,
+void project_heads(Planner& planner, const Linear& linear, const Operand& given,
                    const HeadSteps& steps, const Buffer& product, const Buffer& target,
                    bool is_repeat);
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "layer/steps/fused_product.h"
+
 namespace tileformer::layer {
 namespace {
 
@@ -39,16 +41,20 @@ Buffer reduce_input(Planner& planner, const Linear& linear, const Buffer& input,
   return reduced;
 }
 
-void apply_linear(Planner& planner, const Linear& linear, const Buffer& input, const Buffer& output,
-                  bool is_repeat) {
+void apply_linear(Planner& planner, const Linear& linear, const Operand& input,
+                  const Buffer& output, bool is_repeat) {
   int64_t column = 0;
   for (const auto& [weight, bias] : linear.parts) {
-    gemm(planner, Matrix::of(input), weight.for_output(),
-         columns_of(output, column, weight.matrix.rows), {.bias = bias});
+    if (weight.fp8) {
+      FusedProduct::forward(planner.gpu(), input, weight).value().add_plain(planner, bias, output);
+    } else {
+      gemm(planner, Matrix::of(input.plain), weight.for_output(),
+           columns_of(output, column, weight.matrix.rows), {.bias = bias});
+    }
     column += weight.matrix.rows;
   }
 
-  const Buffer reduced = reduce_input(planner, linear, input, is_repeat);
+  const Buffer reduced = reduce_input(planner, linear, input.plain, is_repeat);
   column = 0;
   for (const auto& [downs, dropout, scale, members] : linear.bundles) {
     for (const AdapterBundle::Member& member : members) {
@@ -60,16 +66,18 @@ void apply_linear(Planner& planner, const Linear& linear, const Buffer& input, c
   }
 }
 
-LinearGradient::LinearGradient(Planner& planner, const Linear& linear, const Buffer& grad_output)
+LinearGradient::LinearGradient(Planner& planner, const Linear& linear, const Operand& grad_output,
+                               Fp8WeightGradients& fp8_gradients)
     : planner_(&planner),
       linear_(&linear),
+      fp8_gradients_(&fp8_gradients),
       grad_output_(grad_output),
       reduced_gradients_(linear.bundles.size()) {
   int64_t column = 0;
   for (const AdapterBundle& bundle : linear.bundles) {
     for (const AdapterBundle::Member& member : bundle.members) {
       if (!member.grad_up) continue;
-      gemm(planner, columns_of(grad_output, member.first_output, member.up.rows).transposed(),
+      gemm(planner, columns_of(grad_output.plain, member.first_output, member.up.rows).transposed(),
            columns_of(linear.reduced, column + member.first_rank, member.up.columns),
            Matrix::of(member.grad_up));
     }
@@ -77,27 +85,45 @@ LinearGradient::LinearGradient(Planner& planner, const Linear& linear, const Buf
   }
 }
 
+const Operand& LinearGradient::grad_output() {
+  if (linear_->is_fp8()) grad_output_ = with_fp8(*planner_, grad_output_);
+  return grad_output_;
+}
+
 bool LinearGradient::reads_input() const {
   return linear_->grad_weight || std::ranges::any_of(linear_->bundles, wants_a_down);
 }
 
-void LinearGradient::differentiate_weights(const Buffer& input) {
-  const bool swaps = linear_->transposes_gradient;
-  differentiate_weight(*planner_, swaps ? input : grad_output_, swaps ? grad_output_ : input,
-                       linear_->grad_weight);
+void LinearGradient::differentiate_weights(const Operand& input) {
+  if (const Buffer& result = linear_->grad_weight) {
+    Operand left = grad_output(), right = linear_->is_fp8() ? with_fp8(*planner_, input) : input;
+    if (linear_->transposes_gradient) std::swap(left, right);
+    linear_->is_fp8() ? fp8_gradients_->add(left.fp8, right.fp8, result)
+                      : differentiate_weight(*planner_, left.plain, right.plain, result);
+  }
   for (size_t bundle = 0; bundle < linear_->bundles.size(); ++bundle) {
-    if (wants_a_down(linear_->bundles[bundle])) differentiate_downs(bundle, input);
+    if (wants_a_down(linear_->bundles[bundle])) differentiate_downs(bundle, input.plain);
   }
 }
 
-void LinearGradient::pass_back(const Buffer& grad_input, bool add) {
+void LinearGradient::pass_back_through_weights(const Buffer& grad_input, bool add) {
+  if (linear_->is_fp8()) {
+    const auto product =
+        FusedProduct::backward(planner_->gpu(), grad_output(), linear_->weight()).value();
+    return add ? product.add_joined(*planner_, {}, grad_input, grad_input)
+               : product.add_plain(*planner_, {}, grad_input);
+  }
   int64_t column = 0;
   for (const Linear::Part& part : linear_->parts) {
-    gemm(*planner_, columns_of(grad_output_, column, part.weight.matrix.rows),
+    gemm(*planner_, columns_of(grad_output_.plain, column, part.weight.matrix.rows),
          part.weight.for_gradient(), Matrix::of(grad_input),
          {.addend = add || column > 0 ? grad_input : Buffer()});
     column += part.weight.matrix.rows;
   }
+}
+
+void LinearGradient::pass_back(const Buffer& grad_input, bool add) {
+  pass_back_through_weights(grad_input, add);
   for (size_t bundle = 0; bundle < linear_->bundles.size(); ++bundle) {
     const auto& [downs, dropout, scale, members] = linear_->bundles[bundle];
     const Buffer grad = cast_now(*planner_, reduced_gradient(bundle), downs.dtype);
@@ -117,8 +143,8 @@ Buffer LinearGradient::reduced_gradient(size_t bundle) {
   const auto& [downs, dropout, scale, members] = linear_->bundles[bundle];
   const bool is_wide = static_cast<bool>(members.front().up_in_float32);
   if (is_wide && !grad_output_in_float32_)
-    grad_output_in_float32_ = cast_now(*planner_, grad_output_, DType::kFloat32);
-  const Buffer source = is_wide ? grad_output_in_float32_ : grad_output_;
+    grad_output_in_float32_ = cast_now(*planner_, grad_output_.plain, DType::kFloat32);
+  const Buffer source = is_wide ? grad_output_in_float32_ : grad_output_.plain;
   grad = planner_->temporary("reduced gradient", source.rows, downs.rows, source.dtype);
   for (const AdapterBundle::Member& member : members) {
     gemm(*planner_, columns_of(source, member.first_output, member.up.rows),

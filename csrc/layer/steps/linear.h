@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "layer/steps/fp8.h"
 #include "layer/steps/gemm.h"
-#include "layer/steps/rows.h"
 
 namespace tileformer::layer {
 
@@ -45,38 +45,48 @@ struct Linear {
     return std::ranges::any_of(parts, [](const Part& p) { return static_cast<bool>(p.bias); });
   }
 
+  // Then it has one part.
+  bool is_fp8() const { return parts.front().weight.fp8.has_value(); }
+
   // Of one that has one part.
   const Weight& weight() const { return parts.at(0).weight; }
 };
 
+// Adapters need their operands plain. A weight in FP8 quantises those that come only so.
+//
 // These two fill `linear.reduced`, unless a backward is repeating them. The first returns it, or a
 // temporary.
 Buffer reduce_input(Planner& planner, const Linear& linear, const Buffer& input,
                     bool is_repeat = false);
-void apply_linear(Planner& planner, const Linear& linear, const Buffer& input, const Buffer& output,
-                  bool is_repeat = false);
+void apply_linear(Planner& planner, const Linear& linear, const Operand& input,
+                  const Buffer& output, bool is_repeat = false);
 
 // The way back from a projection's output, in two steps that may come in either order.
 class LinearGradient {
  public:
-  LinearGradient(Planner& planner, const Linear& linear, const Buffer& grad_output);
+  LinearGradient(Planner& planner, const Linear& linear, const Operand& grad_output,
+                 Fp8WeightGradients& fp8_gradients);
 
   const Linear& linear() const { return *linear_; }
-  const Buffer& grad_output() const { return grad_output_; }
+
+  // As the weight's products take it.
+  const Operand& grad_output();
 
   bool reads_input() const;
-  void differentiate_weights(const Buffer& input);
+  void differentiate_weights(const Operand& input);
 
   void pass_back(const Buffer& grad_input, bool add);
 
   Buffer reduced_gradient(size_t bundle);
 
  private:
+  void pass_back_through_weights(const Buffer& grad_input, bool add);
   void differentiate_downs(size_t bundle, const Buffer& input);
 
   Planner* planner_;
   const Linear* linear_;
-  Buffer grad_output_;
+  Fp8WeightGradients* fp8_gradients_;
+  Operand grad_output_;
   Buffer grad_output_in_float32_;
   std::vector<Buffer> reduced_gradients_;  // by bundle, once they are there
 };

@@ -11,15 +11,6 @@
 namespace tileformer::layer {
 namespace {
 
-// Calls `add` with as many of the jobs at a time as one launch takes.
-template <class Jobs, class Add>
-void in_launches_of(size_t most, const Jobs& jobs, Add add) {
-  for (auto first = jobs.begin(); first != jobs.end();) {
-    const auto end = first + std::min<ptrdiff_t>(static_cast<ptrdiff_t>(most), jobs.end() - first);
-    add(Jobs(std::exchange(first, end), end));
-  }
-}
-
 // The dtype of the first of them that is present.
 DType first_dtype(std::initializer_list<Buffer> buffers) {
   return std::ranges::find_if(buffers, [](const Buffer& b) { return static_cast<bool>(b); })->dtype;
@@ -135,7 +126,9 @@ void sum_rows(Planner& planner, const Buffer& grad_y, const Buffer& sum, VectorS
 int64_t norm_statistics_width() { return sizeof(RowStatistics) / sizeof(float); }
 
 void normalise(Planner& planner, const NormStep& s) {
-  const DType branch = first_dtype({s.branch, s.y_as_branch, s.stream}), stream = s.stream.dtype;
+  const DType branch = s.y_in_fp8 ? s.fp8_rounded_from
+                                  : first_dtype({s.branch, s.y_as_branch, s.stream}),
+              stream = s.stream.dtype;
   planner.add("norm", [=](Launcher& at) {
     at.launch(launch_norm_forward,
               NormForwardParams{.rows = s.stream.rows,
@@ -158,7 +151,8 @@ void normalise(Planner& planner, const NormStep& s) {
                                 .statistics = at.write<RowStatistics>(s.statistics),
                                 .may_interleave = s.weights.stands_alone,
                                 .kind = s.weights.kind,
-                                .weight_offset = static_cast<float>(s.weights.weight_offset)});
+                                .weight_offset = static_cast<float>(s.weights.weight_offset),
+                                .y_in_fp8 = s.y_in_fp8.write(at)});
   });
 }
 

@@ -1,14 +1,24 @@
 // The steps that go once over the rows of a matrix: casts, norms and elementwise passes.
 #pragma once
 
+#include <algorithm>
 #include <utility>
 
 #include "common/activation.h"
 #include "common/branch_scales.h"
 #include "common/norm_kind.h"
-#include "layer/planner.h"
+#include "layer/steps/fp8_buffer.h"
 
 namespace tileformer::layer {
+
+// Calls `add` with as many of the jobs at a time as one launch takes.
+template <class Jobs, class Add>
+void in_launches_of(size_t most, const Jobs& jobs, Add add) {
+  for (auto first = jobs.begin(); first != jobs.end();) {
+    const auto end = first + std::min<ptrdiff_t>(static_cast<ptrdiff_t>(most), jobs.end() - first);
+    add(Jobs(std::exchange(first, end), end));
+  }
+}
 
 // Conversions to one dtype, which share launches.
 class Casts {
@@ -122,6 +132,8 @@ struct NormStep {
   Buffer y_as_stream;
   Buffer y_as_branch;
   Buffer statistics;
+  Fp8Buffer y_in_fp8;                         // by row, where norm_can_write_fp8
+  DType fp8_rounded_from = DType::kBFloat16;  // the branch's
 };
 
 void normalise(Planner& planner, const NormStep& step);

@@ -1,15 +1,16 @@
 // What the fused GEMM does with a warp's 16 rows of a tile.
 #include "common/activation.cuh"
-#include "kernels/gemm/hopper/kernel.cuh"
+#include "kernels/gemm/hopper/row_writers.cuh"
 
 namespace tileformer::hopper {
 namespace {
 
 // Calls `visit(row, product, other)` for each row, with the same row of a matrix in global memory.
 // That is read kAhead rows ahead, and its first rows are on their way while the product is formed.
-template <int kAhead, class T, class Element, class Visit>
-__device__ __forceinline__ void stream_rows(const ProductRows<T>& rows, const Element* next,
+template <int kAhead, class Element, class T, class Visit>
+__device__ __forceinline__ void stream_rows(const ProductRows<T>& rows, const void* matrix,
                                             Visit visit) {
+  const Element* next = rows.template in<Element>(matrix);
   const int count = rows.count();
   Pack<Element> ahead[kAhead];
   const auto fetch = [&](int row) {
@@ -39,7 +40,32 @@ __device__ __forceinline__ void with_step(Activation activation, const Dropout& 
 
 }  // namespace
 
-template <bool kSlope>
+struct AddBias : PlainEpilogue {
+  static constexpr WeightForm kForm = WeightForm::kForward;
+
+  template <class T>
+  __device__ __forceinline__ void finish(const ProductRows<T>& rows) const {
+    float own_bias[kPackSize];
+    rows.load_vector(own_bias, bias);
+    const int count = rows.count();
+    const auto write_rows = [&](auto* gOut) {
+      rows.await();
+#pragma unroll 4
+      for (int row = 0; row < kWarpRows; ++row, gOut += rows.width()) {
+        const Pack<T> product = rows.read(row);
+        if (row + 1 == kWarpRows) rows.release();
+        float sums[kPackSize];
+#pragma unroll
+        for (int i = 0; i < kPackSize; ++i) sums[i] = product[i] + own_bias[i];
+        Pack<std::remove_pointer_t<decltype(gOut)>>(sums).store_if(row < count, gOut);
+      }
+    };
+    out_dtype == DType::kFloat32 ? write_rows(rows.template in<float>(out))
+                                 : write_rows(rows.template in<T>(out));
+  }
+};
+
+template <bool kSlope, bool kFp8>
 struct Activate : ActivationEpilogue {
   static constexpr WeightForm kForm = WeightForm::kForward;
 
@@ -49,7 +75,7 @@ struct Activate : ActivationEpilogue {
     auto keep = rows.dropout(dropout);
     float own_bias[kPackSize];
     rows.load_vector(own_bias, bias);
-    T* gHidden = rows.template in<T>(hidden);
+    auto writer = row_writer<kFp8>(rows, hidden, hidden_in_fp8);
     T* gTrace = rows.template in<T>(kSlope ? slope : product);
     const int count = rows.count();
     with_step<T>(activation, dropout, [&](auto function, auto drops) {
@@ -62,7 +88,7 @@ struct Activate : ActivationEpilogue {
         if (first + kRows == kWarpRows) rows.release();
 
 #pragma unroll
-        for (int r = 0; r < kRows; ++r, gHidden += rows.width(), gTrace += rows.width()) {
+        for (int r = 0; r < kRows; ++r, gTrace += rows.width()) {
           float values[kPackSize], slopes[kPackSize];
 #pragma unroll
           for (int i = 0; i < kPackSize; ++i) {
@@ -71,41 +97,45 @@ struct Activate : ActivationEpilogue {
             values[i] = function.value(x, factor);
             slopes[i] = function.backward(x, factor);
           }
-          Pack<T>(values).store_if(first + r < count, gHidden);
           const Pack<T> trace = kSlope ? Pack<T>(slopes) : products[r];
           trace.store_if(first + r < count && (kSlope || product != nullptr), gTrace);
+          writer.put(first + r, first + r < count, values);
         }
       }
     });
+    writer.finish();
   }
 };
 
+template <bool kFp8>
 struct Differentiate : SlopeEpilogue {
   static constexpr WeightForm kForm = WeightForm::kBackward;
 
   template <class T>
   __device__ __forceinline__ void finish(const ProductRows<T>& rows) const {
-    constexpr int kAhead = 6;
-    const T* gSlope = rows.template in<T>(slope);
-    T* gGrad = rows.template in<T>(grad);
+    constexpr int kAhead = kFp8 ? 3 : 6;
+    auto writer = row_writer<kFp8>(rows, grad, grad_in_fp8);
     const int count = rows.count();
+    for (int row = lane_index() % 8; kFp8 && !gated && row < min(count, kWarpRows); row += 8)
+      prefetch_to_l2(rows.template in<T>(slope) + int64_t{row} * rows.width());
     float sums[kPackSize] = {};
-    const auto multiply_rows = [&](auto apply) {
-      stream_rows<kAhead>(rows, gSlope,
-                          [&](int row, const Pack<T>& product, const Pack<T>& slopes) {
-                            float grads[kPackSize];
+    const auto multiply_rows = [&]<class Slope>(Slope, auto apply) {
+      stream_rows<kAhead, Slope>(rows, slope,
+                                 [&](int row, const Pack<T>& product, const Pack<Slope>& slopes) {
+                                   float grads[kPackSize];
 #pragma unroll
-                            for (int i = 0; i < kPackSize; ++i)
-                              sums[i] += grads[i] = apply(slopes[i], product[i]);
-                            Pack<T>(grads).store_if(row < count, gGrad);
-                            gGrad += rows.width();
-                          });
+                                   for (int i = 0; i < kPackSize; ++i)
+                                     sums[i] += grads[i] = apply(slopes[i], product[i]);
+                                   writer.put(row, row < count, grads);
+                                 });
     };
     if (gated) {
-      multiply_rows([&](float hidden, float g) { return Relu{}.backward(hidden, g * gate_scale); });
+      multiply_rows(std::conditional_t<kFp8, Fp8, T>{},
+                    [&](float hidden, float g) { return Relu{}.backward(hidden, g * gate_scale); });
     } else {
-      multiply_rows([](float slope, float g) { return slope * g; });
+      multiply_rows(T{}, [](float slope, float g) { return slope * g; });
     }
+    writer.finish();
     if (bias_partials != nullptr) rows.store_column_sums(sums, bias_partials);
   }
 };
@@ -186,9 +216,8 @@ struct AddResidual : ResidualEpilogue {
       }
     }
     T* gProduct = rows.template in<T>(this->product);
-    stream_rows<rows_per_thread(sizeof(Stream))>(
-        rows, rows.template in<Stream>(residual),
-        [&](int row, const Pack<T>& product, const Pack<Stream>& stream) {
+    stream_rows<rows_per_thread(sizeof(Stream)), Stream>(
+        rows, residual, [&](int row, const Pack<T>& product, const Pack<Stream>& stream) {
           const float own_path = kScaled ? __shfl_sync(kWholeWarp, path, row) : 1.f;
           float sums[kPackSize];
 #pragma unroll
@@ -204,17 +233,25 @@ struct AddResidual : ResidualEpilogue {
   }
 };
 
+void launch_gemm(const GemmOperands& p, const PlainEpilogue& epilogue, cudaStream_t stream) {
+  with_half_type(p.dtype, [&]<class T>(T) { launch_fused_gemm<T>(p, AddBias{epilogue}, stream); });
+}
+
 void launch_gemm(const GemmOperands& p, const ActivationEpilogue& epilogue, cudaStream_t stream) {
   with_half_type(p.dtype, [&]<class T>(T) {
     with_flag(epilogue.slope != nullptr, [&](auto has_slope) {
-      launch_fused_gemm<T>(p, Activate<has_slope()>{epilogue}, stream);
+      epilogue.hidden != nullptr
+          ? launch_fused_gemm<T>(p, Activate<has_slope(), false>{epilogue}, stream)
+          : launch_fused_gemm<T>(p, Activate<has_slope(), true>{epilogue}, stream);
     });
   });
 }
 
 void launch_gemm(const GemmOperands& p, const SlopeEpilogue& epilogue, cudaStream_t stream) {
-  with_half_type(p.dtype,
-                 [&]<class T>(T) { launch_fused_gemm<T>(p, Differentiate{epilogue}, stream); });
+  with_half_type(p.dtype, [&]<class T>(T) {
+    epilogue.grad != nullptr ? launch_fused_gemm<T>(p, Differentiate<false>{epilogue}, stream)
+                             : launch_fused_gemm<T>(p, Differentiate<true>{epilogue}, stream);
+  });
 }
 
 void launch_gemm(const GemmOperands& p, const ReactivationEpilogue& epilogue, cudaStream_t stream) {

@@ -8,6 +8,7 @@
 #include "common/branch_scales.h"
 #include "common/dropout.h"
 #include "common/dtype.h"
+#include "common/fp8.h"
 #include "common/head_steps.h"
 
 namespace tileformer::hopper {
@@ -31,6 +32,16 @@ struct Rider {
   Weight other_weight;
 };
 
+// With these, a and the weights are FP8's values, a weight is [n, k] in a backward too, and n and k
+// are multiples of 16. The rider stays in 16 bits, and the product is rounded to them.
+struct Fp8Scales {
+  const uint8_t* of_a = nullptr;  // these two are as in Fp8Matrix
+  int64_t group_pitch = 0;
+  const uint8_t* of_weight = nullptr;  // an exponent for each row
+  const uint8_t* of_other_weight = nullptr;
+  const uint32_t* of_whole_weight = nullptr;  // or else one for all
+};
+
 struct GemmOperands {
   DType dtype = DType::kBFloat16;
   int m = 0;
@@ -40,6 +51,14 @@ struct GemmOperands {
   const void* weight = nullptr;        // [n, k] in a forward, [k, n] in a backward
   const void* other_weight = nullptr;  // only for a GateEpilogue
   Rider rider;
+  Fp8Scales fp8;
+};
+
+// out = a @ weight^T + bias, for FP8. In 16 bits, cuBLASLt has that.
+struct PlainEpilogue {
+  AnyVector bias;
+  DType out_dtype = DType::kFloat32;  // the operands' or float32
+  void* out = nullptr;
 };
 
 // hidden = dropout(activation(a @ weight^T + bias))
@@ -52,6 +71,7 @@ struct ActivationEpilogue {
   // its exponential with the value.
   void* slope = nullptr;
   void* product = nullptr;  // optional, in place of the slope: hidden can be recomputed from it too
+  Fp8Matrix hidden_in_fp8;  // in place of `hidden`, with scales by groups
 };
 
 // grad = (a @ weight) * slope
@@ -62,6 +82,7 @@ struct SlopeEpilogue {
   float gate_scale = 1.F;
   void* grad = nullptr;
   float* bias_partials = nullptr;  // optional, [ceil(m / kGemmTileRows), n]: grad's column sums
+  Fp8Matrix grad_in_fp8;           // in place of `grad`; ReLU's hidden is then FP8's values too
 };
 
 // The same, with the slope and hidden recomputed from the product of an ActivationEpilogue.
@@ -102,6 +123,19 @@ struct GateGradientEpilogue {
   void* grad_product = nullptr;  // may be `product` itself
 };
 
+// Both again, with their matrices in FP8 by groups. n is a multiple of kFp8Group.
+struct Fp8GateEpilogue {
+  Activation activation = Activation::kIdentity;
+  Fp8Matrix hidden;
+  Fp8Matrix product;  // optional
+};
+
+struct Fp8GateGradientEpilogue {
+  Activation activation = Activation::kIdentity;
+  Fp8Matrix product;
+  Fp8Matrix grad_product;  // may be `product` itself
+};
+
 // out = a @ weight^T with its heads prepared. The runs are the query, the key and the value. The
 // first two rotate, in halves of whole packs, and have RMS norms without a bias, or none.
 struct HeadsEpilogue {
@@ -113,9 +147,14 @@ struct HeadsEpilogue {
   void* out = nullptr;
 };
 
+void launch_gemm(const GemmOperands& operands, const PlainEpilogue& epilogue, cudaStream_t stream);
 void launch_gemm(const GemmOperands& operands, const HeadsEpilogue& epilogue, cudaStream_t stream);
 void launch_gemm(const GemmOperands& operands, const GateEpilogue& epilogue, cudaStream_t stream);
 void launch_gemm(const GemmOperands& operands, const GateGradientEpilogue& epilogue,
+                 cudaStream_t stream);
+void launch_gemm(const GemmOperands& operands, const Fp8GateEpilogue& epilogue,
+                 cudaStream_t stream);
+void launch_gemm(const GemmOperands& operands, const Fp8GateGradientEpilogue& epilogue,
                  cudaStream_t stream);
 void launch_gemm(const GemmOperands& operands, const ActivationEpilogue& epilogue,
                  cudaStream_t stream);

@@ -1,6 +1,6 @@
 // A resident block has five warpgroups:
 //
-//   the producer        one thread streams both operands in by TMA
+//   the producer        one thread streams both operands in by TMA, and in FP8 a warp their scales
 //   two multiply groups each accumulate 64 x 256 with wgmma, round it into shared memory, and go
 //                       straight on to the next tile
 //   two epilogue groups finish that tile meanwhile, in whole rows with 16-byte accesses
@@ -17,7 +17,7 @@
 #include "common/hopper/tma.cuh"
 #include "common/launch.cuh"
 #include "common/row_teams.cuh"
-#include "kernels/gemm/hopper/tiles.cuh"
+#include "kernels/gemm/hopper/fp8_scales.cuh"
 
 namespace tileformer::hopper {
 
@@ -25,12 +25,19 @@ namespace tileformer::hopper {
 constexpr int kTileWarps = kGemmTileRows / kWarpRows;
 constexpr int kGemmThreads = (2 * kTileWarps + kGroupWarps) * kWarpSize;
 
+// A tile's are read after its last stage has been released, when that many more may have begun.
+constexpr int kColumnScaleSlots = kGemmStages + 1;
+
 template <class T>
 struct GemmStorage {
   T input[kGemmStages][InputTile::kSize];
   T weight[kGemmStages][ForwardWeightTile::kSize];
   T product[ProductTile::kSize];
-  float column_sums[2][kTileWarps][kGemmTileColumns];
+  union {
+    float column_sums[2][kTileWarps][kGemmTileColumns];        // only a backward has these,
+    float column_scales[kColumnScaleSlots][kGemmTileColumns];  // and only a forward these
+  };
+  float row_factors[kGemmStages][kGemmTileRows];
   Ring<kGemmStages> operands;
   Ring<1> rows[kTileWarps];
 };
@@ -43,13 +50,16 @@ struct GemmTerm {
   CUtensorMap input;
   CUtensorMap weights[kClusterSize];
   int firsts[kClusterSize];
-  int k;
+  int k;           // in 16-bit elements
+  bool is_k_by_n;  // the weights
 };
 
 struct GemmLaunch {
   GemmTerm terms[2];  // the second is the rider's
   int m, n;
-  int k;  // of both, in whole stages
+  int k;      // of both, in whole stages
+  int fp8_k;  // of the first, if that is in FP8
+  Fp8Scales fp8;
   TileOrder order;
 
   template <class Body>
@@ -166,7 +176,8 @@ __device__ __forceinline__ void stream_operands(const GemmLaunch& launch) {
                                                           : corner.column + box * WeightBox::kRows;
           broadcast_box<kClusterSize>(
               shared.weight[at.stage] + box * WeightBox::kSize, term.weights[rank],
-              kForm == WeightForm::kBackward ? TileCoordinate{own_k, n} : TileCoordinate{n, own_k},
+              kForm == WeightForm::kBackward && term.is_k_by_n ? TileCoordinate{own_k, n}
+                                                               : TileCoordinate{n, own_k},
               full);
         }
       }
@@ -174,6 +185,31 @@ __device__ __forceinline__ void stream_operands(const GemmLaunch& launch) {
   });
   // The other block's warps still arrive on this one's barriers, which must outlive that.
   for (int stage = 0; stage < kGemmStages; ++stage, at.advance()) shared.operands.await_empty(at);
+}
+
+template <class T, WeightForm kForm>
+__device__ __forceinline__ void stream_scales(const GemmLaunch& launch) {
+  GemmStorage<T>& shared = shared_storage<GemmStorage<T>>();
+  Ring<kGemmStages>::Position at;
+  Ring<kColumnScaleSlots>::Position slot;
+  launch.for_each_tile([&](TileCoordinate corner) {
+    const auto await_stage = [&] { shared.operands.await_empty(at); };
+    RowFactors factors(launch.fp8, corner.row, launch.m, launch.fp8_k / kGemmDepth);
+    if constexpr (kForm != WeightForm::kBackward) {
+      const ColumnScales columns(launch.fp8, corner.column, launch.n,
+                                 kForm == WeightForm::kForwardPair);
+      await_stage();
+      columns.write(shared.column_scales[slot.stage]);
+      slot.advance();
+    }
+#pragma unroll 1
+    for (int k = kGemmDepth; k <= launch.k; k += kGemmDepth, at.advance()) {
+      k <= launch.fp8_k
+          ? factors.write(shared.row_factors[at.stage], k == launch.fp8_k, await_stage)
+          : await_stage();
+      shared.operands.full(at).arrive();
+    }
+  });
 }
 
 // In two halves: ptxas takes a wgmma 256 wide only where every thread starts with 154 registers.
@@ -190,16 +226,50 @@ __device__ __forceinline__ void multiply_tiles(const GemmLaunch& launch, int war
     rounded.round_from(half);
     rounded.template store<ProductTile>(shared.product, {warp * kWarpRows, column});
   };
+  const auto input_of_stage = [&] {
+    return ByRows<T, InputTile>(shared.input[at.stage], warp / kGroupWarps * kGroupRows);
+  };
+  const auto release_stage = [&] {
+    if (lane_index() < kClusterSize) shared.operands.empty(at).arrive_in_block(lane_index());
+  };
+  GroupResult<kHalf> left, right;
+  Ring<kColumnScaleSlots>::Position slot;
   launch.for_each_tile([&](TileCoordinate) {
-    GroupResult<kHalf> left(Unwritten{}), right(Unwritten{});
+    int k = 0;
 #pragma unroll 1
-    for (int k = 0; k < launch.k; k += kGemmDepth, at.advance()) {
-      const ByRows<T, InputTile> input(shared.input[at.stage], warp / kGroupWarps * kGroupRows);
+    for (; k < launch.fp8_k; k += kGemmDepth, at.advance()) {
+      using Fp8Weights = ByRows<T, ForwardWeightTile>;
+      const auto input = input_of_stage();
+      shared.operands.await_full(at);
+      const float* own = shared.row_factors[at.stage] + warp * kWarpRows;
+      const float factors[] = {own[fragment_row(lane_index(), 0)],
+                               own[fragment_row(lane_index(), 1)]};
+      pin(left), pin(right);
+      start_fp8_product(left, input, Fp8Weights(shared.weight[at.stage]), k > 0);
+      start_fp8_product(right, input, Fp8Weights(shared.weight[at.stage], kHalf), k > 0);
+      const bool has_factors = __any_sync(kWholeWarp, factors[0] != 1.f || factors[1] != 1.f);
+      await_products(left, right);
+      __syncwarp();
+      release_stage();
+      if (has_factors) {
+        const auto scale = [&](int i, int, float& sum) { sum *= factors[i]; };
+        left.for_each(scale), right.for_each(scale);
+      }
+    }
+    if (!kBackward && launch.fp8.of_weight != nullptr) {
+      scale_columns(left, shared.column_scales[slot.stage]);
+      scale_columns(right, shared.column_scales[slot.stage] + kHalf);
+      slot.advance();
+    }
+    pin(left), pin(right);
+#pragma unroll 1
+    for (; k < launch.k; k += kGemmDepth, at.advance()) {
+      const auto input = input_of_stage();
       shared.operands.await_full(at);
       start_product<kGemmDepth>(left, input, Weights(shared.weight[at.stage]), k > 0);
       start_product<kGemmDepth>(right, input, Weights(shared.weight[at.stage], kHalf), k > 0);
       await_products();  // the other group's products keep the tensor cores busy
-      if (lane_index() < kClusterSize) shared.operands.empty(at).arrive_in_block(lane_index());
+      release_stage();
     }
     pin(left), pin(right);
     shared.rows[warp].await_empty(rows);
@@ -217,7 +287,7 @@ __global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(kGemmThre
   constexpr int kRegistersAtLaunch = 96;
   GemmStorage<T>& shared = shared_storage<GemmStorage<T>>();
   if (threadIdx.x == 0) {
-    shared.operands.initialise(1, kClusterSize * kTileWarps);
+    shared.operands.initialise(launch.fp8_k > 0 ? 1 + kWarpSize : 1, kClusterSize * kTileWarps);
     for (Ring<1>& rows : shared.rows) rows.initialise(kWarpSize, kWarpSize);
     publish_barriers();
   }
@@ -237,7 +307,9 @@ __global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(kGemmThre
     });
   } else {
     set_register_count<32, kRegistersAtLaunch>();
-    if (warp == 2 * kTileWarps && cute::elect_one_sync()) {
+    if (warp == 2 * kTileWarps + 1 && launch.fp8_k > 0) {
+      stream_scales<T, Epilogue::kForm>(launch);
+    } else if (warp == 2 * kTileWarps && cute::elect_one_sync()) {
       stream_operands<T, Epilogue::kForm>(launch);
     }
   }
@@ -247,25 +319,31 @@ template <class T, class Epilogue>
 void launch_fused_gemm(const GemmOperands& p, const Epilogue& epilogue, cudaStream_t stream) {
   if (p.m == 0) return;
   constexpr bool kPair = Epilogue::kForm == WeightForm::kForwardPair;
-  const auto term = [&](const Rider& operands) -> GemmTerm {
+  constexpr bool kBackward = Epilogue::kForm == WeightForm::kBackward;
+  const auto term = [&](const Rider& operands, bool is_k_by_n) -> GemmTerm {
     if (operands.k == 0) return {};
     const auto map = [&](const Rider::Weight& weight) {
-      return Epilogue::kForm == WeightForm::kBackward
-                 ? matrix_map<WeightBox>(weight.data, weight.depth, p.n)
-                 : matrix_map<WeightBox>(weight.data, p.n, weight.depth);
+      return is_k_by_n ? matrix_map<WeightBox>(weight.data, weight.depth, p.n)
+                       : matrix_map<WeightBox>(weight.data, p.n, weight.depth);
     };
     const Rider::Weight& other = kPair ? operands.other_weight : operands.weight;
     return {matrix_map<InputTile>(operands.a, p.m, operands.k),
             {map(operands.weight), map(other)},
             {operands.weight.first, other.first},
-            operands.k};
+            operands.k,
+            is_k_by_n};
   };
+  const bool is_fp8 = p.fp8.of_a != nullptr;
+  const int k = is_fp8 ? p.k / 2 : p.k;
   const GemmLaunch launch{
-      {term({p.k, p.a, {p.weight, 0, p.k}, {p.other_weight, 0, p.k}}), term(p.rider)},
+      {term({k, p.a, {p.weight, 0, k}, {p.other_weight, 0, k}}, kBackward && !is_fp8),
+       term(p.rider, kBackward)},
       p.m,
       p.n,
-      round_up(p.k, kGemmDepth) + round_up(p.rider.k, kGemmDepth),
-      TileOrder::of(p.m, kPair ? 2 * p.n : p.n, p.k)};
+      round_up(k, kGemmDepth) + round_up(p.rider.k, kGemmDepth),
+      is_fp8 ? round_up(k, kGemmDepth) : 0,
+      p.fp8,
+      TileOrder::of(p.m, kPair ? 2 * p.n : p.n, k)};
   const int clusters = std::min(launch.order.size(), multiprocessor_count() / kClusterSize);
   launch_kernel("fused_gemm", fused_gemm<T, Epilogue>,
                 {clusters * kClusterSize, kGemmThreads, sizeof(GemmStorage<T>)}, stream, launch,

@@ -17,6 +17,11 @@ using BackwardWeightTile = SharedTile<kGemmDepth, kGemmTileColumns>;
 using WeightBox = SharedTile<64, 64>;  // either of those is four of these, one after another
 using ProductTile = SharedTile<kGemmTileRows, kGemmTileColumns>;
 
+// Where the scale of a tile's column lies. A multiplying lane's four among 16 are one vector.
+TILEFORMER_HOST_DEVICE unsigned column_scale_place(unsigned column) {
+  return column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2;
+}
+
 // The columns are cut into bands whose weights stay in L2. A band is worked through row by row, so
 // the input is read from memory once a band.
 struct TileOrder {
