@@ -13,8 +13,8 @@ _STYLES = {"bfloat16": ("#e69f00", "-"), "FP8": ("#0b63c5", "--")}
 
 
 def draw(results: Path) -> None:
-    """The curves lie on each other, so a second panel has each run's distance from bfloat16's."""
-    runs = json.loads(results.read_bytes())["runs"]
+    """The curves lie on each other, so a second panel has their difference, seed by seed."""
+    runs = sorted(json.loads(results.read_bytes())["runs"], key=lambda run: run["seed"])
     count = len(runs[0]["losses"])
 
     def binned(values: list[float]) -> np.ndarray:
@@ -32,11 +32,11 @@ def draw(results: Path) -> None:
     for precision, (colour, line) in _STYLES.items():
         label = f"{precision}, mean of {len(curves[precision])} seeds"
         left.plot(steps, curves[precision].mean(0), line, color=colour, label=label)
-        distances = curves[precision] / curves["bfloat16"].mean(0) - 1
-        right.plot(steps, distances.T, line, color=colour, linewidth=0.9)
+    differences = curves["FP8"] / curves["bfloat16"] - 1
+    right.plot(steps, differences.T, color=_STYLES["FP8"][0], linewidth=0.9)
     left.set(title="Training loss", xlabel="step", ylabel="nats a byte")
     left.legend(frameon=False)
-    right.set(title="Each seed against bfloat16's mean", xlabel="step")
+    right.set(title="FP8 against bfloat16, for each seed", xlabel="step")
     right.axhline(0, color="black", linewidth=0.6)
     right.yaxis.set_major_formatter(PercentFormatter(1))
     for axes in (left, right):

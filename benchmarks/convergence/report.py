@@ -20,10 +20,10 @@ def write_report(machine: dict[str, Any], rows: list[Row], folder: Path) -> str:
     pairs = {f"seed {seed}": (plain[seed], fp8[seed]) for seed in plain if seed in fp8}
     if not pairs:
         return ""
-    ours, others = zip(*pairs.values(), strict=True)
-    pairs["mean"] = fmean(ours), fmean(others)
+    columns = list(zip(*pairs.values(), strict=True))
+    pairs["mean"] = fmean(columns[0]), fmean(columns[1])
     lines = [[name, f"{a:.4f}", f"{b:.4f}", f"{b / a - 1:+.2%}"] for name, (a, b) in pairs.items()]
-    spreads = [f"{(max(losses) - min(losses)) / fmean(losses):.2%}" for losses in (ours, others)]
+    spreads = [f"{(max(losses) - min(losses)) / fmean(losses):.2%}" for losses in columns]
     lines.append(["largest less smallest", *spreads, ""])
     size = ", ".join(f"{name} {value}" for name, value in rows[0]["size"].items())
     accounts = next(row["fp8"] for row in rows if row["precision"] == "FP8")

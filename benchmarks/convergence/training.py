@@ -89,11 +89,16 @@ def training_job(path: Path, size: Size, precision: str, seed: int) -> Callable[
     accounts = fp8_accounts(model, batches[0])
     if ON_GPU and precision == "FP8" and accounts[ALL_IN_FP8] != size.layers:
         raise RuntimeError(f"every projection must run in FP8, but explain says: {[*accounts]}")
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim == axes], "weight_decay": decay}
+        for axes, decay in ((2, 0.1), (1, 0.0))
+    ]
+    optimizer = torch.optim.AdamW(groups, LEARNING_RATE, (0.9, 0.95), fused=True)
 
     def run() -> list[Row]:
         with kernels_only():
             start = time.perf_counter()
-            losses = _train(model, batches)
+            losses = _train(model, optimizer, batches)
             synchronize()
             seconds = time.perf_counter() - start
             with torch.no_grad():
@@ -105,14 +110,9 @@ def training_job(path: Path, size: Size, precision: str, seed: int) -> Callable[
     return run
 
 
-def _train(model: nn.Module, batches: Tensor) -> Tensor:
+def _train(model: nn.Module, optimizer: torch.optim.Optimizer, batches: Tensor) -> Tensor:
     """Returns each step's loss. The rate rises, and then falls to zero, in straight lines."""
     parameters, steps = list(model.parameters()), len(batches)
-    groups = [
-        {"params": [p for p in parameters if p.ndim == axes], "weight_decay": decay}
-        for axes, decay in ((2, 0.1), (1, 0.0))
-    ]
-    optimizer = torch.optim.AdamW(groups, LEARNING_RATE, (0.9, 0.95), fused=True)
 
     def share(step: int) -> float:
         return min((step + 1) / steps / WARM_UP_SHARE, (1 - step / steps) / (1 - WARM_UP_SHARE))
