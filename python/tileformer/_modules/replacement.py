@@ -59,7 +59,7 @@ def change_class(module: nn.Module, cls: type[nn.Module]) -> bool:
         if isinstance(value, MethodType) and value.__self__ is module and value.__func__ is former
     ]
     for name in holders:
-        state[name] = MethodType(cls.forward, module)
+        state[name] = MethodType(type(module).forward, module)
     return bool(holders) or "forward" not in state
 
 

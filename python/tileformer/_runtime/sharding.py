@@ -2,16 +2,17 @@
 
 from torch import Tensor, nn
 
+_HOME = "torch.distributed."
+
 
 def own_class(module: nn.Module) -> type[nn.Module]:
     """Its class, or the one from which `fully_shard` or `replicate` has derived that."""
     cls = type(module)
-    if len(cls.__bases__) != 2:
+    if not cls.__module__.startswith(_HOME) or len(cls.__bases__) != 2:
         return cls
     mixin, base = cls.__bases__
-    is_mixin = mixin.__module__.startswith("torch.distributed.") and nn.Module not in mixin.__mro__
-    adds_nothing = all(name.startswith(("__", "_abc_")) for name in vars(cls))
-    return base if is_mixin and adds_nothing and cls.__name__.endswith(base.__name__) else cls
+    is_mixin = mixin.__module__.startswith(_HOME) and not issubclass(mixin, nn.Module)
+    return base if is_mixin and cls.__name__.endswith(base.__name__) else cls
 
 
 def set_own_class(module: nn.Module, cls: type[nn.Module]) -> None:
