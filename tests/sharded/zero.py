@@ -15,7 +15,7 @@ def import_deepspeed():
         raise unittest.SkipTest("needs deepspeed")
     import deepspeed
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it would be compiled
+    deepspeed.ops.__compatible_ops__ = {}  # or it would compile an all-reduce for the CPU
     return deepspeed
 
 
