@@ -1,6 +1,7 @@
 """The kernels equal the reference, over random descriptions."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -16,7 +17,9 @@ from support.plans import (
     can_pack,
     description_for_the_epilogues,
     has_cap,
+    needs_fp8,
     random_description,
+    random_fp8_description,
 )
 from tileformer._blocks.call import Layers
 from tileformer._blocks.description import (
@@ -78,6 +81,19 @@ def test_a_random_description_for_the_epilogues(seed):
     )
 
 
+@needs_fp8
+@pytest.mark.parametrize("seed", range(150))
+def test_a_random_description_in_fp8(seed):
+    """The reference's own error in FP8 takes the place of stock's."""
+    draw = random.Random(seed)
+    heads, head_size = draw.choice([2, 4, 6]), draw.choice([16, 32, 64, 64])
+    width, hidden = heads * head_size, draw.choice([112, 384, 512, 1264])
+    kind = partial(random_description, for_epilogues=seed % 5 == 0)
+    description, shapes = random_fp8_description(draw, width, heads, hidden, kind)
+    precision = draw.choice([p for p in PRECISIONS.values() if (p[1] or p[0]).itemsize == 2])
+    check(seed, draw, description, shapes, (draw.choice([3, 16]), width), precision)
+
+
 def check(seed, draw, description, shapes, sizes, precision, lengths=(37, 200)):
     description, (batch, width), (dtype, autocast) = smooth(description), sizes, precision
     has_hopper = torch.cuda.get_device_capability() == (9, 0) and (autocast or dtype).itemsize == 2
@@ -135,10 +151,10 @@ def check(seed, draw, description, shapes, sizes, precision, lengths=(37, 200)):
         with torch.autocast("cuda", autocast, enabled=autocast is not None):
             return layers.results(x, sequences, returns_keys)
 
-    def reference(cast):
+    def reference(cast, heeds_fp8):
         def run(x, tensors, masks, memory):
             call = masks, cast, dropout_seed, sequences, memory, rotation
-            layer = Reference(description, tensors, *call)
+            layer = Reference(description, tensors, *call, heeds_fp8=heeds_fp8)
             return [layer(x), *(layer.keys if returns_keys else ())]
 
         return run
@@ -147,7 +163,7 @@ def check(seed, draw, description, shapes, sizes, precision, lengths=(37, 200)):
         nonlocal dropout_seed
         values.update(random_tensors(description, shapes))
         dropout_seed = replay.next_seed(seed_count(description))
-        ours, exact = results(kernels), results(reference(None), torch.float64)
-        return ours, results(reference(autocast)), exact, exact
+        ours, exact = results(kernels), results(reference(None, False), torch.float64)
+        return ours, results(reference(autocast, True)), exact, exact
 
     assert_accurate_over_draws(sides(), sides, autocast or dtype)

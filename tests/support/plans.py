@@ -1,5 +1,6 @@
 """Descriptions and their plans, which need no GPU."""
 
+import pytest
 import torch
 
 from tileformer import _C
@@ -15,7 +16,13 @@ from tileformer._blocks.description import (
     adapters,
     attentions,
     from_text,
+    projections,
     tensor_names,
+)
+
+needs_fp8 = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0),
+    reason="needs compute capability 9.0",
 )
 
 
@@ -143,6 +150,30 @@ def description_for_the_epilogues(random):
     """With its shapes and width."""
     heads, width = random.choice([(2, 512), (4, 256), (4, 512), (8, 256)])
     return *random_description(random, width, heads, random.choice([264, 512]), True), width
+
+
+def with_fp8(description, choose):
+    """`choose()` gives each flag. The widths must suit FP8."""
+
+    def flagged(branch):
+        first = branch.first._replace(fp8=choose())
+        is_own = isinstance(branch, Attention)
+        last = branch.last._replace(fp8=choose() if is_own else first.fp8)
+        return branch._replace(first=first, last=last)
+
+    blocks = (block._replace(branch=flagged(block.branch)) for block in description.blocks)
+    return description._replace(blocks=tuple(blocks))
+
+
+def random_fp8_description(random, width, heads, hidden, draw=random_description):
+    """At least one projection is in FP8. `hidden` and `width // heads` are multiples of 16."""
+    while True:
+        description, shapes = draw(random, width, heads, hidden)
+        description = with_fp8(description, lambda: random.random() < 0.8)
+        shares = [share for a in attentions(description) for share in a.widths(width)]
+        suits = all(share % _C.FP8_WIDTH_MULTIPLE == 0 for share in shares)
+        if suits and any(projection.fp8 for projection in projections(description)):
+            return description, shapes
 
 
 def can_pack(description):
