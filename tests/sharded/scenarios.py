@@ -77,7 +77,11 @@ _ALL = [
         *("Llama stage2 lora reentrant", "Transformer stage2"),
         *("Llama stage3", "Qwen3 stage3 lora reentrant bf16", "Gemma3Text stage3 late"),
         *("Bert stage3", "T5 stage3", "Transformer stage3", "Llama stage3 init"),
-        *("Llama stage3 leaves", "Llama stage3 leaves fp8 reentrant bf16"),
+        *(
+            "Llama stage3 leaves",
+            "Llama stage3 init leaves late fp8 bf16",
+            "Llama stage3 leaves lora reentrant",
+        ),
     ),
     *_each(
         "frameworks.accelerator",

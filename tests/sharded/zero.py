@@ -3,8 +3,11 @@
 import importlib.util
 import unittest
 
+import pytest
 import torch
 from torch import nn
+
+import tileformer
 
 from .models import reloaded
 from .run import Rescaling, Run
@@ -80,3 +83,6 @@ def zero(scenario, mesh, folder):
         del model.odd
         assert all(p.data_ptr() % 16 for p in run.layers[0].parameters())
     check(run, model)
+    if stage_of(scenario) == 3 and not scenario.has("leaves"):
+        with pytest.warns(UserWarning, match="cannot honour fp8.*a child at a time"):
+            tileformer.convert(model, fp8=True)

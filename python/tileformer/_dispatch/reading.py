@@ -19,7 +19,7 @@ from .._blocks.description import (
 )
 from .._runtime import extension
 from .._runtime.internals import is_jit_tracing, member
-from .._runtime.sharding import is_gathered_for_calls
+from .._runtime.sharding import is_gathered_for_calls, is_partitioned, is_zeros_leaf
 from .._runtime.tensors import unusual_tensor
 from .._runtime.tracing import as_constant
 from .children import watched_everywhere
@@ -88,6 +88,8 @@ def why_unfused(layer: nn.Module, reader: Reader) -> str | None:
     """Between calls: what would keep any call of it from being fused."""
     if watcher := watched_everywhere():
         return watcher
+    if is_partitioned(layer):
+        return None if is_zeros_leaf(layer) else "ZeRO-3 gathers its weights a child at a time"
     found = reader(layer) if is_gathered_for_calls(layer) else read(layer, reader)[0]
     return found if isinstance(found, str) else None
 

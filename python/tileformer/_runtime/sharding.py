@@ -1,4 +1,4 @@
-"""What PyTorch's sharding does to a module and its tensors."""
+"""What sharding does to a module and its tensors."""
 
 from torch import Tensor, nn
 
@@ -28,6 +28,15 @@ def set_own_class(module: nn.Module, cls: type[nn.Module]) -> None:
 def is_gathered_for_calls(module: nn.Module) -> bool:
     """FSDP2 holds its parameters, which are plain tensors only during a call."""
     return bool(module.__dict__.get("_is_fsdp_managed_module"))
+
+
+def is_partitioned(module: nn.Module) -> bool:
+    """ZeRO-3 holds its parameters, which have no shape between calls."""
+    return any(hasattr(parameter, "ds_id") for parameter in module.parameters())
+
+
+def is_zeros_leaf(module: nn.Module) -> bool:
+    return bool(module.__dict__.get("_z3_leaf"))
 
 
 def arrived(x: Tensor) -> Tensor:
