@@ -8,6 +8,7 @@ import torch
 
 import tileformer
 from sanitizer_decode_cases import decode_cases
+from support.fp8_blocks import Case, draw_values, run_block
 from support.plans import random_description
 from tileformer import functional
 from tileformer._blocks.call import Layers
@@ -111,6 +112,18 @@ def described_cases():
     differentiate(tileformer.TransformerBlock(72, 3, 1800).cuda().bfloat16()(draw(2, 550, 72)))
 
 
+def fp8_cases():
+    """The gate has enough tokens that its weights' gradients are shared among clusters."""
+    for case in (
+        Case(2100, 48, 128, "silu", gated=True),
+        Case(37, 16, 272, precision="amp-fp16", biased=True),
+        Case(37, 48, 48, "attention", biased=True),
+    ):
+        print(case, file=sys.stderr)
+        run_block(case, draw_values(case))
+        torch.cuda.synchronize()
+
+
 if __name__ == "__main__":
     with tileformer.strict():
         attention_cases("portable", (8, 24, 64, 72, 128, 200))
@@ -118,6 +131,7 @@ if __name__ == "__main__":
             attention_cases("hopper", (8, 24, 64, 72, 96, 128, 136, 256))
             variant_cases("hopper", 64)
             hopper_schedule_cases()
+            fp8_cases()
         attention_cases("portable", (7, 16, 24, 64, 100), torch.float32)
         attention_cases("portable", (8, 12, 32, 50), torch.float32, (35, 50, 50))
         variant_cases("portable", 24)

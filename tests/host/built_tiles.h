@@ -9,6 +9,7 @@
 
 #include "kernels/attention/hopper/traits.cuh"
 #include "kernels/attention/portable/traits.cuh"
+#include "kernels/fp8/hopper/gradient_tiles.cuh"
 #include "kernels/gemm/hopper/tiles.cuh"
 #include "kernels/split_gemm/hopper/tiles.cuh"
 
@@ -50,6 +51,7 @@ void for_each_tile(Visit visit) {
   }
   (std::make_index_sequence<kHeadSizes.size()>{});
   visit_tiles<InputTile, ForwardWeightTile, BackwardWeightTile, WeightBox, ProductTile>(visit);
+  visit_tiles<WideTile, NarrowTile, NarrowBox>(visit);
   visit_tiles<LeftTile<false>, LeftTile<true>, PartTile<64>, PartTile<128>>(visit);
 }
 

@@ -2,6 +2,7 @@
 
 import collections
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ from support.plans import (
     has_cap,
     inner_widths,
     random_description,
+    random_fp8_description,
+    with_fp8,
 )
 from tileformer import _C
 from tileformer._blocks.description import (
@@ -33,16 +36,27 @@ from tileformer._blocks.description import (
     to_text,
 )
 from tileformer._modules.block_reader import describe_rotating_block
+from tileformer._modules.reader import describe
 
 GPUS = {80: 108, 86: 82, 90: 132, 120: 170}  # multiprocessors, by compute capability
 
+each_target = pytest.mark.parametrize(
+    ("capability", "fp8"), [*((capability, False) for capability in GPUS), (90, True)]
+)
 
-def random_case(seed, capability):
+
+def precisions(fp8):
+    return [precision for name, precision in PRECISIONS.items() if not fp8 or name != "fp32"]
+
+
+def random_case(seed, capability, fp8=False):
     draw = random.Random(seed)
-    heads, head_size = draw.choice([1, 2, 12]), draw.choice([5, 16, 32, 64, 128])
+    heads, head_size = draw.choice([1, 2, 12]), draw.choice([5, 16, 32, 64, 128][fp8:])
     width, batch, length = heads * head_size, draw.choice([1, 3, 64]), draw.choice([1, 37, 2048])
-    description, shapes = random_description(draw, width, heads, draw.choice([13, 512, 4 * width]))
-    dtype, autocast = draw.choice([*PRECISIONS.values()])
+    draw_one = random_fp8_description if fp8 else random_description
+    hidden = draw.choice([48 if fp8 else 13, 512, 4 * width])
+    description, shapes = draw_one(draw, width, heads, hidden)
+    dtype, autocast = draw.choice(precisions(fp8))
     has_hopper = capability == 90 and (autocast or dtype) != torch.float32
     kind = draw.choice(attention_kinds(description, has_hopper))
     lengths = length, draw.choice([length, 5, 1500])
@@ -121,41 +135,41 @@ def sites_of(plan):
     return [site for *_, sites in plan.steps() for site in sites]
 
 
-@pytest.mark.parametrize("capability", GPUS)
-def test_every_read_finds_its_values(capability):
+@each_target
+def test_every_read_finds_its_values(capability, fp8):
     for seed in range(600):
-        _, problem, wanted, _ = random_case(seed, capability)
+        _, problem, wanted, _ = random_case(seed, capability, fp8)
         forwards = [problem.plan_forward(saves) for saves in (False, True)]
         for plan in (*forwards, *(problem.plan_backward(wanted, s) for s in (False, True))):
             assert [*faults(*parts_of(plan))] == [], seed
 
 
-@pytest.mark.parametrize("capability", GPUS)
-def test_the_backward_reads_only_saved_bytes_that_the_forward_left(capability):
+@each_target
+def test_the_backward_reads_only_saved_bytes_that_the_forward_left(capability, fp8):
     def saved(plan, accesses):
         steps, buffers, allocations = parts_of(plan)
         used = (buffers[b] for step in steps for b in step[accesses])
         return {(offset, size) for _, home, offset, size in used if allocations[home][1]}
 
     for seed in range(600):
-        _, problem, wanted, _ = random_case(seed, capability)
+        _, problem, wanted, _ = random_case(seed, capability, fp8)
         written = saved(problem.plan_forward(True), 2)
         assert saved(problem.plan_backward(wanted, False), 1) <= written, seed
 
 
-@pytest.mark.parametrize("capability", GPUS)
-def test_each_dropout_has_a_site_of_its_own(capability):
+@each_target
+def test_each_dropout_has_a_site_of_its_own(capability, fp8):
     for seed in range(300):
-        description, problem, wanted, _ = random_case(seed, capability)
+        description, problem, wanted, _ = random_case(seed, capability, fp8)
         sites = sorted(active_sites(description))
         assert sorted(sites_of(problem.plan_forward(True))) == sites, seed
         assert set(sites_of(problem.plan_backward(wanted, True))) <= set(sites), seed
 
 
-@pytest.mark.parametrize("capability", GPUS)
-def test_a_graph_can_tell_the_saved_size(capability):
+@each_target
+def test_a_graph_can_tell_the_saved_size(capability, fp8):
     for seed in range(300):
-        _, problem, _, (batch, lengths, packed) = random_case(seed, capability)
+        _, problem, _, (batch, lengths, packed) = random_case(seed, capability, fp8)
         fixed, for_each_token, for_each_score = problem.saved_size()
         expected = fixed + batch * sum(
             length * for_each_token[side]
@@ -184,6 +198,49 @@ def test_frozen_weights_cost_neither_saved_bytes_nor_products(norm_first):
     (learning_bytes, learning_products), (frozen_bytes, frozen_products) = map(plans, (False, True))
     assert learning_bytes - frozen_bytes == 2 * (3072 + 768 * norm_first)
     assert (learning_products, frozen_products) == (4, 2)
+
+
+def large_layer(name):
+    """Its description and shapes, and its batch, length and width."""
+    rotating = {
+        "llama-8b": ((1, 8192, 4096), 32, 14336, {}),
+        "qwen3-0.6b": ((4, 2048, 1024), 16, 3072, {"head_size": 128, "qk_norm": True}),
+    }
+    if name in rotating:
+        sizes, heads, hidden, options = rotating[name]
+        layer = tileformer.TransformerBlock(
+            sizes[2], heads, hidden, kv_heads=8, device="meta", **options
+        )
+        description = describe_rotating_block(layer)
+    else:
+        is_bert = name == "bert-large"
+        sizes = (64, 128, 1024) if is_bert else (2, 8192, 2048)
+        layer = tileformer.TransformerEncoderLayer(
+            *(sizes[2], 16, 4 * sizes[2], 0.1 * is_bert, "gelu"),
+            **{"batch_first": True, "norm_first": not is_bert, "device": "meta"},
+        )
+        description = describe(layer)
+    return description, {name: p.shape for name, p in layer.named_parameters()}, sizes
+
+
+@pytest.mark.parametrize("name", ["llama-8b", "qwen3-0.6b", "causal-long", "bert-large"])
+def test_fp8_takes_less_memory(name):
+    """In a stack of four. A single layer's backward can take more, for its copies in FP8."""
+    plain, shapes, (batch, length, width) = large_layer(name)
+
+    def sizes(description):
+        options = _C.LayerOptions("hopper", False, False, False, None, False, (0, 0))
+        problem = _C.Problem(
+            *(to_text(description), (batch, length, 0, width), inner_widths(description, shapes)),
+            *(torch.bfloat16, [torch.bfloat16] * len(shapes), options, 90, 132, 0, None),
+        )
+        forward = problem.plan_forward(True)
+        backward = problem.plan_backward([*[True] * (1 + len(shapes)), *[False] * 7], True)
+        (saved,) = (size for _, is_saved, size, *_ in forward.allocations() if is_saved)
+        return saved, 3 * saved + max(forward.peak_bytes(), backward.peak_bytes())
+
+    (saved, peak), (plain_saved, plain_peak) = sizes(with_fp8(plain, lambda: True)), sizes(plain)
+    assert saved < plain_saved and peak < plain_peak
 
 
 def test_the_cases_for_the_epilogues_reach_them():
@@ -217,22 +274,24 @@ def cached_problem(description, shapes, sizes, precision, capability):
     )
 
 
-@pytest.mark.parametrize("capability", GPUS)
-def test_every_read_finds_its_values_on_a_cache(capability):
+@each_target
+def test_every_read_finds_its_values_on_a_cache(capability, fp8):
     have_few_tokens = []
     for seed in range(200):
         draw = random.Random(seed)
         heads, size = draw.choice([1, 2, 12]), draw.choice([16, 96, 128])
-        width, hidden = heads * size, draw.choice([13, 512, 14336])
-        description, shapes = description_for_a_cache(draw, width, heads, hidden)
+        width, hidden = heads * size, draw.choice([48 if fp8 else 13, 512, 14336])
+        draw_one = partial(random_fp8_description, draw=description_for_a_cache)
+        draw_one = draw_one if fp8 else description_for_a_cache
+        description, shapes = draw_one(draw, width, heads, hidden)
         sizes = draw.choice([1, 3, 32]), draw.choice([1, 1, 5, 700]), 50, width
-        precision = draw.choice([*PRECISIONS.values()])
+        precision = draw.choice(precisions(fp8))
         problem = cached_problem(description, shapes, sizes, precision, capability)
         for part in ("before", "after", "whole"):
             plan = problem.plan_cached(part, 1024, draw.choice([0, 4]))
             assert [*faults(*parts_of(plan))] == [], (seed, part)
         have_few_tokens.append(any(name == "few tokens" for name, *_ in plan.steps()))
-    assert 40 < sum(have_few_tokens) < 160
+    assert not any(have_few_tokens) if fp8 else 40 < sum(have_few_tokens) < 160
 
 
 @pytest.mark.parametrize("batch", [1, 32])

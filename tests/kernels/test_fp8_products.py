@@ -47,7 +47,7 @@ def test_the_three_products(case, precision, transposed):
 @each_branch
 @pytest.mark.parametrize("tokens", [0, 1, 15, 17, 129, 257, 2177, 9001])
 def test_remainders_of_tokens(case, tokens):
-    """The last two share each tile of a weight gradient among clusters."""
+    """The last shares each tile of a weight gradient among clusters."""
     check(case._replace(tokens=tokens, biased=not case.gated))
 
 

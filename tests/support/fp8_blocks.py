@@ -85,8 +85,9 @@ def draw_values(case):
     def near(exact):  # within half a step of FP8; but adapters take their inputs unrounded
         return exact if case.rank else exact * torch.empty_like(exact).uniform_(0.98, 1.02)
 
-    def by_token(columns):
+    def by_token(columns, for_zeros=0):
         integers = torch.randint(-3, 4, (tokens, columns), device="cuda")
+        integers = integers.where(integers != 0, for_zeros)
         return near(integers * powers(tokens, -2, 0)[:, None] * powers(columns, 0, 2, GROUP))
 
     def signs(*shape):  # a sum over the layer's width has 128 terms or so
@@ -101,7 +102,8 @@ def draw_values(case):
     values = {
         "input": by_token(width),
         "output gradient": by_token(width) / 64,
-        "keys' gradient": by_token(3 * inner) / groups.repeat(3) / 8,
+        # With no zeros, beside which the scores' rounding errors would show.
+        "keys' gradient": by_token(3 * inner, 1) / groups.repeat(3) / 8,
         "last": signs(width, inner) * last_channels[:, None] / groups,
         "last bias": torch.randn(width, device="cuda"),
         "last down": signs(case.rank, inner) / groups / 8,
