@@ -23,7 +23,7 @@ import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 
 import tileformer
-from sharded.launch import PASSED, SKIPPED, outcome_file
+from sharded.launch import GONE, PASSED, SKIPPED, outcome_file
 from sharded.scenarios import SCENARIOS
 from support.huggingface import fusing
 from tileformer import _C
@@ -89,7 +89,7 @@ def main(device, backend, outcomes, folder, *names):
     store, timeout = Path(folder, "store").as_uri(), datetime.timedelta(seconds=LONGEST_SCENARIO)
     dist.init_process_group(backend, store, timeout, world_size=ranks, rank=rank)
     _registered = (device, backend) == ("cuda", "gloo") and stage_collectives_on_the_host()
-    mesh, gone = init_device_mesh(device, (ranks,)), Path(folder, "a rank has gone")
+    mesh, gone = init_device_mesh(device, (ranks,)), Path(folder, GONE)
     for name in names:
         faulthandler.dump_traceback_later(LONGEST_SCENARIO, exit=True)
         start = time.monotonic()

@@ -19,6 +19,7 @@ from .scenarios import SCENARIOS
 TESTS = Path(__file__).parents[1]
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 PASSED, SKIPPED = "passed", "skipped: "
+GONE = "gone"  # a file, made by a rank that gives up waiting for the others
 _MOST_STARTS = 4
 _LONGEST_START = 600  # seconds; a rank ends itself if one scenario is slow
 _LOG_TAIL = 6000
@@ -60,6 +61,8 @@ def _run(setting, launch, names, folder):
         own.mkdir()
         codes = _start_and_wait(setting, names, folder, own)
         for name in itertools.islice(filter(is_open, names), 1):
+            if (own / GONE).exists() and not any(folder.glob(f"{name}.*.outcome")):
+                break  # they left after the one before it, which has failed
             for rank, code in enumerate(codes):
                 if not (file := outcome_file(folder, name, rank)).exists():
                     log = (own / f"{rank}.log").read_text(errors="replace")[-_LOG_TAIL:]
