@@ -63,7 +63,7 @@ class Parser {
   Projection projection(py::handle fields) {
     Projection result{.transposed = fields["transposed"].cast<bool>(),
                       .frozen = fields["frozen"].cast<bool>(),
-                      .fp8 = fields["fp8"].cast<bool>()};
+                      .fp8 = fields.attr("get")("fp8", false).cast<bool>()};
     for (const py::handle name : fields["weights"]) result.weights.push_back(tensor(name));
     for (const py::handle name : fields["biases"]) result.biases.push_back(maybe_tensor(name));
     for (const py::handle adapter : fields["adapters"]) {

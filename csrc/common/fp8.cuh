@@ -22,6 +22,17 @@ __device__ __forceinline__ float power_of_two(int power) {
   return scale_of(max(power + kExponentBias, 0));
 }
 
+// Or 0. Without a branch, so that several are on their way at once.
+__device__ __forceinline__ int load_exponent_if(bool wanted, const uint8_t* source) {
+  int exponent;
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %1, 0; mov.b32 %0, 0;\n"
+      "@wanted ld.global.u8 %0, [%2]; }"
+      : "=&r"(exponent)
+      : "r"(int{wanted}), "l"(source));
+  return exponent;
+}
+
 struct Fp8Scale {
   static constexpr unsigned kLargestPower = 7;  // of a value
 

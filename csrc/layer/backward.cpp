@@ -136,6 +136,7 @@ class Backward : Pass {
   // It is absent if nothing earlier wants it.
   Buffer through_branch(int block, const Buffer& grad_output, const Buffer& sum) {
     const BlockOperands& operands = operands_.at(block);
+    fp8_gradients_.finish();  // the later block's, whose saved tensors then make room
     const Buffer grad_branch = through_output_norm(block, grad_output);
     const Buffer grad_input =
         !passes_back(block) ? Buffer() : branch_rows("branch input gradient", sum);

@@ -312,6 +312,13 @@ def test_a_planted_fault_is_caught():
     assert any("over" in fault for fault in faults(steps, heaped, allocations))
 
 
+def test_a_text_without_a_newer_field_gets_its_default():
+    description, _ = random_description(random.Random(0), 64, 2, 128)
+    older = to_text(description).replace(', "fp8": false', "")
+    assert "fp8" not in older
+    assert from_text(older) == description
+
+
 def test_a_description_survives_as_text():
     for seed in range(50):
         description, *_ = random_case(seed, 90)

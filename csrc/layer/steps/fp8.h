@@ -77,7 +77,8 @@ class Transpositions {
   std::vector<Job> jobs_;
 };
 
-// Weights' gradients. They wait for one launch, since each alone has too few tiles to fill a GPU.
+// Weights' gradients. A block's wait for one launch, since each alone has too few tiles to fill a
+// GPU.
 class Fp8WeightGradients {
  public:
   explicit Fp8WeightGradients(Planner& planner) : planner_(planner) {}

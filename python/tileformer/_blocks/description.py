@@ -195,6 +195,8 @@ def _as_plain(value: Any) -> Any:
 
 
 def _from_plain(fields: dict[str, Any]) -> Any:
-    kind = next(k for k in _KINDS if set(k._fields) == fields.keys() - {"tensors", "seeds"})
-    values = (fields[name] for name in kind._fields)
-    return kind(*(tuple(value) if isinstance(value, list) else value for value in values))
+    """An older text may lack fields that have defaults."""
+    names = fields.keys() - {"tensors", "seeds"}
+    kind = next(k for k in _KINDS if names | k._field_defaults.keys() == set(k._fields))
+    values = {name: fields[name] for name in names}
+    return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in values.items()})

@@ -104,16 +104,25 @@ __device__ __forceinline__ void stream_scales(const WeightGradientParams& p) {
     const int tokens = item.wide_column < job.wide_columns ? job.tokens : 0;
     const uint8_t* const wide =
         job.wide.exponents + item.wide_column / kFp8Group * job.wide.group_pitch;
-    int unit = 1, highest = 1;
-#pragma unroll 1
-    for (int stage = item.first_stage; stage < item.end_stage; ++stage, at.advance()) {
+    int of_wide[4], of_narrow[4];  // they are on their way for a whole stage
+    const auto fetch = [&](int stage) {
       const int first = stage * kStageTokens + 4 * lane_index();
       if (first + kTokensAhead < tokens) prefetch_to_l2(wide + first + kTokensAhead);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        of_wide[i] = load_exponent_if(first + i < tokens, wide + first + i);
+        of_narrow[i] = load_exponent_if(first + i < tokens, job.narrow_exponents + first + i);
+      }
+    };
+    fetch(item.first_stage);
+    int unit = 1, highest = 1;
+#pragma unroll 1
+    for (int stage = item.first_stage; stage < item.end_stage; fetch(++stage), at.advance()) {
+      shared.ring.await_empty(at);
       int exponents[4], largest = kNoToken;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int a = first + i < tokens ? wide[first + i] : 0;
-        const int b = first + i < tokens ? job.narrow_exponents[first + i] : 0;
+        const int a = of_wide[i], b = of_narrow[i];
         exponents[i] = min(a, b) == 0 ? kNoToken : a + b - kExponentBias;
         largest = max(largest, exponents[i]);
       }
@@ -126,11 +135,8 @@ __device__ __forceinline__ void stream_scales(const WeightGradientParams& p) {
         return pack_pair<__half>(power_of_two(min(exponents[i] - unit, 0)),
                                  power_of_two(min(exponents[i + 1] - unit, 0)));
       };
-      const uint2 factors{pair(0), pair(2)};
-
-      shared.ring.await_empty(at);
       StageScales& scales = shared.scales[at.stage];
-      scales.factors[factors_place(lane_index())] = factors;
+      scales.factors[factors_place(lane_index())] = {pair(0), pair(2)};
       if (lane_index() == 0)
         scales.change = power_of_two(earlier - unit), scales.unit = scale_of(unit);
       shared.ring.full(at).arrive();
@@ -195,7 +201,8 @@ class UpperHalves {
   float change_ = 1.f;  // their unit over the sums'
 };
 
-__device__ __forceinline__ void add_stage(Sums& sums, UpperHalves& upper, int stage, int warp) {
+__device__ __forceinline__ void add_stage(Sums& sums, UpperHalves& upper, int stage, int warp,
+                                          const Turns<2>& turns) {
   using Atom = gmma::MMA_64x256x32_F32E4M3E4M3_RS_TN<>;
   GradientStorage& shared = shared_storage<GradientStorage>();
   const StageScales& scales = shared.scales[stage];
@@ -231,29 +238,31 @@ __device__ __forceinline__ void add_stage(Sums& sums, UpperHalves& upper, int st
     }
 #pragma unroll
     for (uint32_t& word : a[s]) cute::warpgroup_fence_operand(word);
+    if (s == 0) turns.take();
     cute::warpgroup_arrive();
     issue<Atom, kGradientTile>(sums, true, a[s][0], a[s][1], a[s][2], a[s][3],
                                narrow.slice(s * kSliceDepth));
   }
   cute::warpgroup_commit_batch();
-  await_products(sums);  // the other group's products keep the tensor cores busy
+  turns.pass();
+  await_products(sums);
 }
 
 __device__ __forceinline__ void multiply_items(const WeightGradientParams& p, int warp) {
   GradientStorage& shared = shared_storage<GradientStorage>();
   Ring<kStages>::Position at;
+  const Turns<2> turns(warp / kGroupWarps);
   for_each_item(p, [&](const GradientItem& item, int index) {
     Sums sums;
     UpperHalves upper;
     float unit = 0.f;
-    // The groups take turns at it.
-    int until_move = kStagesBetweenMoves / (1 + warp / kGroupWarps);
+    int until_move = kStagesBetweenMoves;
 #pragma unroll 1
     for (int stage = item.first_stage; stage < item.end_stage; ++stage, at.advance()) {
       if (until_move-- == 0) upper.add_to<true>(sums), until_move = kStagesBetweenMoves - 1;
       shared.ring.await_full(at);
       unit = shared.scales[at.stage].unit;
-      add_stage(sums, upper, at.stage, warp);
+      add_stage(sums, upper, at.stage, warp, turns);
       __syncwarp();
       if (lane_index() < kGradientClusterSize) shared.ring.empty(at).arrive_in_block(lane_index());
     }
@@ -270,6 +279,7 @@ __device__ __forceinline__ void multiply_items(const WeightGradientParams& p, in
                                          sums.at[1][j + 1]};
     }
   });
+  turns.finish();
 }
 
 }  // namespace

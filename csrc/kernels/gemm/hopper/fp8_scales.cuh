@@ -15,58 +15,63 @@ namespace tileformer::hopper {
 
 static_assert(2 * kGemmDepth == kFp8Group, "a stage is one group");
 
-// The lane has every 32nd row of a tile.
+// The lane has every 32nd row of a tile. Their exponents are on their way for a whole stage.
 class RowFactors {
  public:
   __device__ __forceinline__ RowFactors(const Fp8Scales& scales, int first_row, int m, int stages)
       : scales_(scales), next_(scales.of_a + first_row + lane_index()) {
     rows_ = m - first_row - static_cast<int>(lane_index());
+#pragma unroll
+    for (int i = 0; i < kEach; ++i)
+      units_[i] = load_exponent_if(i * kWarpSize < rows_, next_ + i * kWarpSize);
+    fetch(stages > 1);
     if (scales.group_pitch != 0 && first_row < m) {
 #pragma unroll 1
       for (int group = lane_index(); group < stages; group += kWarpSize)
         prefetch_to_l2(scales.of_a + first_row + group * scales.group_pitch);
     }
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) units_[i] = highest_[i] = read(i);
+    for (int i = 0; i < kEach; ++i) highest_[i] = units_[i];
   }
 
-  // Calls `ready()` between its loads and its stores.
-  template <class Ready>
-  __device__ __forceinline__ void write(float* target, bool is_last, Ready ready) {
+  __device__ __forceinline__ void write(float* target, int stages_left) {
     // Further below a row's largest scale, the sums could overflow, and a group adds nothing.
     constexpr int kDeepest = 32;
-    float factors[kEach];
-    next_ += scales_.group_pitch;
+    target += lane_index();
+    if (stages_left == 0) {
+      const uint32_t* const whole = scales_.of_whole_weight;
+      const float of_weight = whole != nullptr ? scale_of(__ldg(whole)) : 1.f;
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) target[i * kWarpSize] = scale_of(units_[i]) * of_weight;
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      if (is_last) {
-        factors[i] = scale_of(units_[i]);
-        if (scales_.of_whole_weight != nullptr) factors[i] *= scale_of(*scales_.of_whole_weight);
-        continue;
-      }
-      const int exponent = scales_.group_pitch == 0 ? 0 : read(i);
-      highest_[i] = max(highest_[i], exponent);
-      const int unit = exponent == 0 ? units_[i] : max(exponent, highest_[i] - kDeepest);
-      factors[i] = power_of_two(units_[i] - unit);
+      highest_[i] = max(highest_[i], ahead_[i]);
+      const int unit = ahead_[i] == 0 ? units_[i] : max(ahead_[i], highest_[i] - kDeepest);
+      target[i * kWarpSize] = power_of_two(units_[i] - unit);
       units_[i] = unit;
     }
-    ready();
+  }
+
+  // The next group's, or zeros, which leave the units as they are.
+  __device__ __forceinline__ void fetch(bool has_more) {
+    next_ += scales_.group_pitch;
+    const int rows = has_more && scales_.group_pitch != 0 ? rows_ : 0;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) target[i * kWarpSize + lane_index()] = factors[i];
+    for (int i = 0; i < kEach; ++i)
+      ahead_[i] = load_exponent_if(i * kWarpSize < rows, next_ + i * kWarpSize);
   }
 
  private:
   static constexpr int kEach = kGemmTileRows / kWarpSize;
-
-  __device__ __forceinline__ int read(int i) const {
-    return i * kWarpSize < rows_ ? next_[i * kWarpSize] : 0;
-  }
 
   const Fp8Scales& scales_;
   const uint8_t* next_;
   int rows_;
   int units_[kEach];
   int highest_[kEach];
+  int ahead_[kEach];
 };
 
 // Those of a tile's columns, which are the weights' rows. The lane has a pack of them.

@@ -131,7 +131,7 @@ class ProductRows {
     static_assert(kTileWarps * kWarpSize == kGemmTileColumns);
     auto& by_warp = shared().column_sums[position_.lap];
     Pack<float>(sums).store<true>(&by_warp[warp_][lane_index() * kPackSize], kPackSize);
-    asm volatile("bar.sync 1, %0;" ::"n"(kTileWarps * kWarpSize) : "memory");
+    asm volatile("bar.sync 3, %0;" ::"n"(kTileWarps * kWarpSize) : "memory");  // see Turns
     const int own = warp_ * kWarpSize + lane_index();
     float total = 0.f;
 #pragma unroll
@@ -193,21 +193,21 @@ __device__ __forceinline__ void stream_scales(const GemmLaunch& launch) {
   Ring<kGemmStages>::Position at;
   Ring<kColumnScaleSlots>::Position slot;
   launch.for_each_tile([&](TileCoordinate corner) {
-    const auto await_stage = [&] { shared.operands.await_empty(at); };
     RowFactors factors(launch.fp8, corner.row, launch.m, launch.fp8_k / kGemmDepth);
     if constexpr (kForm != WeightForm::kBackward) {
       const ColumnScales columns(launch.fp8, corner.column, launch.n,
                                  kForm == WeightForm::kForwardPair);
-      await_stage();
+      shared.operands.await_empty(at);
       columns.write(shared.column_scales[slot.stage]);
       slot.advance();
     }
 #pragma unroll 1
     for (int k = kGemmDepth; k <= launch.k; k += kGemmDepth, at.advance()) {
-      k <= launch.fp8_k
-          ? factors.write(shared.row_factors[at.stage], k == launch.fp8_k, await_stage)
-          : await_stage();
+      const int stages_left = (launch.fp8_k - k) / kGemmDepth;
+      shared.operands.await_empty(at);
+      if (stages_left >= 0) factors.write(shared.row_factors[at.stage], stages_left);
       shared.operands.full(at).arrive();
+      factors.fetch(stages_left > 1);
     }
   });
 }
@@ -233,6 +233,8 @@ __device__ __forceinline__ void multiply_tiles(const GemmLaunch& launch, int war
     if (lane_index() < kClusterSize) shared.operands.empty(at).arrive_in_block(lane_index());
   };
   GroupResult<kHalf> left, right;
+  const Turns<2> turns(warp /
+                       kGroupWarps);  // in FP8, so that one scales while the other multiplies
   Ring<kColumnScaleSlots>::Position slot;
   launch.for_each_tile([&](TileCoordinate) {
     int k = 0;
@@ -245,8 +247,10 @@ __device__ __forceinline__ void multiply_tiles(const GemmLaunch& launch, int war
       const float factors[] = {own[fragment_row(lane_index(), 0)],
                                own[fragment_row(lane_index(), 1)]};
       pin(left), pin(right);
+      turns.take();
       start_fp8_product(left, input, Fp8Weights(shared.weight[at.stage]), k > 0);
       start_fp8_product(right, input, Fp8Weights(shared.weight[at.stage], kHalf), k > 0);
+      turns.pass();
       const bool has_factors = __any_sync(kWholeWarp, factors[0] != 1.f || factors[1] != 1.f);
       await_products(left, right);
       __syncwarp();
@@ -277,6 +281,7 @@ __device__ __forceinline__ void multiply_tiles(const GemmLaunch& launch, int war
     shared.rows[warp].full(rows).arrive();
     rows.advance();
   });
+  turns.finish();
 }
 
 // `Epilogue` has `kForm`, and `finish(const ProductRows<T>&)`.
