@@ -25,7 +25,7 @@ from .precisions import fp8_accounts
 PROMPT = 128  # tokens that open a window, and are not scored
 CHUNK = 384
 LONGEST_DEFAULT_CONTEXT = 2048
-FP8_TOKENS = 8192  # in a call, since few tokens stay in 16 bits
+FP8_TOKENS = 16384  # in a call, since few tokens stay in 16 bits
 PROSE_TOPICS = ("execmodel", "objects", "naming", "exceptions", "types", "assignment", "calls")
 FORMATS = [
     {"groups": 1, "rotate": False, "centre": False},

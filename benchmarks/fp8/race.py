@@ -21,7 +21,7 @@ from ..models.stock import make_batches
 from ..notes import noting_failure
 from ..parallel import Row
 from ..precisions import fp8_accounts
-from ..timing import ROUND_SECONDS, kernel_seconds, peak_bytes, race
+from ..timing import ROUND_SECONDS, graphed, kernel_seconds, peak_bytes, race
 from ..workloads import Inputs, Workload
 from .engine import engine_step
 from .stacks import Stack, has_stack, stack_of
@@ -68,13 +68,16 @@ def whole_job(case: Case, options: Options) -> Callable[[], list[Row]]:
 
 
 def layers_job(subject: Workload | Case, options: Options) -> Callable[[], list[Row]]:
-    """A step of layers alone, beside TransformerEngine's graph."""
+    """A step of layers alone, beside TransformerEngine's graph, and for a Llama torchao's."""
     stack = stack_of(subject) if isinstance(subject, Case) else Stack(subject)
     workload, notes = stack.workload, list[str]()
     steps = {name: _build_step(name, stack, options.training) for name in OURS}
     if workload.lengths is None and _is_raced("TransformerEngine", options, notes):
         with noting_failure("TransformerEngine", notes):
             steps["TransformerEngine"] = engine_step(stack)
+    if stack.case is not None and _is_raced("torchao", options, notes):
+        with noting_failure("torchao", notes):
+            steps["torchao"] = _torchao_graph(stack)
     inputs = Inputs(workload)
     with workload.autocast(), torch.set_grad_enabled(options.training):
         accounts = fp8_accounts(_model("FP8", stack, options.training), inputs.x, **inputs.masks)
@@ -106,6 +109,14 @@ def _build_step(name: str, stack: Stack, training: bool) -> Step:
         return engine_step(stack)
     model = _model(name, stack, training)
     return stack_step(model, stack.workload, Inputs(stack.workload), training=training)
+
+
+def _torchao_graph(stack: Stack) -> Step:
+    """Each layer compiled. Called plainly, a narrow model's are bound by the host."""
+    model: Any = _model("torchao", stack, True)
+    for layer in model.layers if ON_GPU else ():
+        layer.compile(dynamic=False)
+    return graphed(stack_step(model, stack.workload, Inputs(stack.workload), training=True))
 
 
 def _errors(

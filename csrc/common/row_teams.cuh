@@ -134,30 +134,43 @@ class TeamReducer {
  public:
   template <int kCount, class Combine>
   __device__ __forceinline__ void operator()(float (&values)[kCount], Combine combine) {
-    static_assert(kCount <= kMostValues);
+    static_assert(kCount <= kMostValues && (kCount & (kCount - 1)) == 0);
+    if (blockDim.x < kWarpSize) {
 #pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      if (distance >= blockDim.x) return;
+      for (int distance = 1; distance < kWarpSize / 2; distance *= 2) {
+        if (distance >= blockDim.x) break;
 #pragma unroll
-      for (float& value : values) {
-        value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+        for (float& value : values)
+          value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+      }
+      return;
+    }
+
+    // Partners divide their values between them, until each lane has one left.
+    constexpr int kLanesAValue = kWarpSize / kCount;
+    const unsigned lane = threadIdx.x % kWarpSize, own = lane / kLanesAValue;
+#pragma unroll
+    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+      const int half = distance / kLanesAValue;
+      const bool is_upper = lane & distance;
+#pragma unroll
+      for (int i = 0; i < (kCount + 1) / 2; ++i) {
+        if (i > 0 && i >= half) break;
+        const float low = values[i], high = values[i + half];
+        values[i] = combine(is_upper ? high : low,
+                            __shfl_xor_sync(kWholeWarp, is_upper ? low : high, distance));
       }
     }
-    const int warps = blockDim.x / kWarpSize;
-    if (warps == 1) return;
-
-    float(*by_warp)[kMostValues] = next_buffer() + threadIdx.y * warps;
-    if (threadIdx.x % kWarpSize == 0) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) by_warp[threadIdx.x / kWarpSize][i] = values[i];
+    float total = values[0];
+    if (const int warps = blockDim.x / kWarpSize; warps > 1) {
+      float(*by_warp)[kMostValues] = next_buffer() + threadIdx.y * warps;
+      if (lane % kLanesAValue == 0) by_warp[threadIdx.x / kWarpSize][own] = total;
+      __syncthreads();
+      total = by_warp[0][own];
+      for (int warp = 1; warp < warps; ++warp) total = combine(total, by_warp[warp][own]);
     }
-    __syncthreads();
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = by_warp[0][i];
-    for (int warp = 1; warp < warps; ++warp) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = combine(values[i], by_warp[warp][i]);
-    }
+    for (int i = 0; i < kCount; ++i) values[i] = __shfl_sync(kWholeWarp, total, i * kLanesAValue);
   }
 
  private:

@@ -9,13 +9,22 @@
 
 namespace tileformer::tuning {
 
-// None for a projection that gains at no number of tokens.
+// None for a projection that gains at no number of tokens. What a token gains grows with the width,
+// less what quantising it costs, and must pay for further launches and for quantising the weights.
+// The constants are fitted to an H200's training steps at widths from 256 to 4096.
 inline std::optional<int64_t> fp8_fewest_tokens(int64_t inputs, int64_t outputs,
                                                 bool is_feed_forward, bool is_adapted,
                                                 int multiprocessors) {
-  const int64_t narrower = std::min(inputs, outputs);
-  if (narrower < (is_feed_forward && !is_adapted ? 512 : 768)) return {};
-  return std::max<int64_t>(1024, int64_t{multiprocessors} * 24576 / narrower);
+  struct Rule {
+    int64_t free_width;  // whose gain goes on quantising
+    int64_t elements;    // beyond that, for each multiprocessor
+  };
+  constexpr Rule kFeedForward{400, 13'300}, kAttention{540, 20'500}, kBesideAdapters{800, 26'500};
+  constexpr int64_t kLeastGainingWidth = 112, kFewestAtAnyWidth = 1280;
+  const Rule rule = is_adapted ? kBesideAdapters : is_feed_forward ? kFeedForward : kAttention;
+  const int64_t gaining = std::min(inputs, outputs) - rule.free_width;
+  if (gaining < kLeastGainingWidth) return {};
+  return std::max(kFewestAtAnyWidth, rule.elements * multiprocessors / gaining);
 }
 
 // A last round of tiles that would leave multiprocessors idle is cut into shares. Times are in

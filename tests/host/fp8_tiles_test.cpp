@@ -41,7 +41,8 @@ TEST(WideOperand, ALaneGetsTheTokensThatWgmmaExpects) {
     for (int slice = 0; slice < kStageTokens / kTokensOfASlice; ++slice) {
       for (int place = 0; place < kWarpSize * 16; ++place) {
         const int lane = place / 16, word = place / 4 % 4, byte = place % 4;
-        const int source = bytes_of_column(lane, word % 2) >> 4 * byte & 0xf;
+        const int shift = 1 - word % 2;
+        const int source = (upper_bytes_in_order(lane) >> 4 * byte & 0xf) - shift;
         ASSERT_LT(source, 8);
         ASSERT_EQ(loaded_byte(lane, warp, slice, word / 2 * 2 + source / 4, source % 4),
                   Element(slice * kTokensOfASlice + word / 2 * 16 + lane % 4 * 4 + byte,

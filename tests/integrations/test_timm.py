@@ -202,6 +202,12 @@ def test_the_probe_leaves_no_trace(fresh_probe):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_the_probe_passes_whichever_attention_the_caller_has_chosen(fresh_probe):
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+        assert not isinstance(probe.describe_if_proved(block_of()), str)
+        assert not torch.backends.cuda.math_sdp_enabled()
+
+
 def test_the_probe_notices_another_timm(fresh_probe, monkeypatch):
     monkeypatch.setattr(layers.activations, "quick_gelu", lambda x: x * torch.sigmoid(1.7 * x))
     reason = probe.describe_if_proved(block_of(**VARIANTS["clip"]))

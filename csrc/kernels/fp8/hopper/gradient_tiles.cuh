@@ -41,16 +41,21 @@ struct GradientItem {
 // word, and two words give it four tokens of each column. The columns are its two rows of operand
 // A.
 //
-// This is the token, among 32, whose address a lane gives. The second half of a quad takes its
-// pairs the other way round, so that the eight rows of each matrix cover all banks.
+// The second half of a quad takes its pairs of tokens the other way round, so that the eight rows
+// of each matrix cover all banks.
+TILEFORMER_HOST_DEVICE bool swaps_pairs(unsigned lane) { return lane % 4 >= 2; }
+
+// The token, among 32, whose address a lane gives.
 TILEFORMER_HOST_DEVICE int token_to_load(unsigned lane) {
   const unsigned matrix = lane / 8, taker = lane % 8 / 2;
-  return static_cast<int>(matrix / 2 * 16 + taker * 4 + (matrix % 2 ^ taker / 2) * 2 + lane % 2);
+  return static_cast<int>(matrix / 2 * 16 + taker * 4 + (matrix % 2 ^ swaps_pairs(taker)) * 2 +
+                          lane % 2);
 }
 
-// For __byte_perm, on those two words.
-TILEFORMER_HOST_DEVICE unsigned bytes_of_column(unsigned lane, int column) {
-  return (lane % 4 < 2 ? 0x6420 : 0x2064) + column * 0x1111;
+// For __byte_perm on those two words: the second column, or the first if they are shifted up a
+// byte.
+TILEFORMER_HOST_DEVICE unsigned upper_bytes_in_order(unsigned lane) {
+  return swaps_pairs(lane) ? 0x3175 : 0x7531;
 }
 
 // Where the factors of tokens 4 * four to 4 * four + 3 lie, in fours. A lane's for one wgmma are a

@@ -39,7 +39,7 @@ constexpr int kSharedColumns = 32;  // of a block that adds up shares
 using Sums = GroupResult<kGradientTile>;
 
 struct alignas(16) StageScales {
-  uint2 factors[kStageTokens / 4];  // float16: see factors_place
+  uint2 factors[kStageTokens / 4];  // squared, in float16: see factors_place
   float change;                     // the last stage's unit over this one's
   float unit;
 };
@@ -94,7 +94,7 @@ __device__ __forceinline__ void stream_operands(const GradientLaunch& launch) {
 // One warp, with four tokens for each lane.
 __device__ __forceinline__ void stream_scales(const WeightGradientParams& p) {
   constexpr int kNoToken = -1000;
-  constexpr int kSlack = 4;     // powers of two by which the unit may be too large, before it moves
+  constexpr int kSlack = 1;     // powers of two by which the unit may be too large, before it moves
   constexpr int kDeepest = 32;  // below the largest unit so far, or the sums could overflow
   constexpr int kTokensAhead = 8 * kStageTokens;
   GradientStorage& shared = shared_storage<GradientStorage>();
@@ -129,14 +129,16 @@ __device__ __forceinline__ void stream_scales(const WeightGradientParams& p) {
       largest = __reduce_max_sync(kWholeWarp, largest);
       const int earlier = unit;
       if (largest > unit || (largest != kNoToken && largest < unit - kSlack))
-        unit = min(max(largest + 1, max(highest - kDeepest, 1)), 2 * kExponentBias);
+        unit = min(max(largest, max(highest - kDeepest, 1)), 2 * kExponentBias);
       highest = max(highest, unit);
       const auto pair = [&](int i) {
-        return pack_pair<__half>(power_of_two(min(exponents[i] - unit, 0)),
-                                 power_of_two(min(exponents[i + 1] - unit, 0)));
+        return pack_pair<__half>(power_of_two(2 * min(exponents[i] - unit, 0)),
+                                 power_of_two(2 * min(exponents[i + 1] - unit, 0)));
       };
       StageScales& scales = shared.scales[at.stage];
-      scales.factors[factors_place(lane_index())] = {pair(0), pair(2)};
+      const uint32_t early = pair(0), late = pair(2);
+      scales.factors[factors_place(lane_index())] =
+          swaps_pairs(lane_index()) ? uint2{late, early} : uint2{early, late};
       if (lane_index() == 0)
         scales.change = power_of_two(earlier - unit), scales.unit = scale_of(unit);
       shared.ring.full(at).arrive();
@@ -144,17 +146,12 @@ __device__ __forceinline__ void stream_scales(const WeightGradientParams& p) {
   });
 }
 
-// Four tokens of one column, times their factors.
-__device__ __forceinline__ uint32_t scaled(uint32_t values, uint32_t first_two, uint32_t last_two) {
+// Scales the upper byte of each half of a word. Read as float16, that value's exponent field is its
+// own and one bit of its mantissa. So a factor of 4^-n takes n from its exponent, and keeps a NaN.
+// What falls under E4M3's normal numbers is off by under three of their steps, towards zero.
+__device__ __forceinline__ uint32_t scale_upper_bytes(uint32_t word, uint32_t factors) {
   uint32_t result;
-  asm("{ .reg .b16 low, high; .reg .b32 x, y;\n"
-      "mov.b32 {low, high}, %1;\n"
-      "cvt.rn.f16x2.e4m3x2 x, low; cvt.rn.f16x2.e4m3x2 y, high;\n"
-      "mul.f16x2 x, x, %2; mul.f16x2 y, y, %3;\n"
-      "cvt.rn.satfinite.e4m3x2.f16x2 low, x; cvt.rn.satfinite.e4m3x2.f16x2 high, y;\n"
-      "mov.b32 %0, {low, high}; }"
-      : "=r"(result)
-      : "r"(values), "r"(first_two), "r"(last_two));
+  asm("mul.f16x2 %0, %1, %2;" : "=r"(result) : "r"(word), "r"(factors));
   return result;
 }
 
@@ -231,10 +228,12 @@ __device__ __forceinline__ void add_stage(Sums& sums, UpperHalves& upper, int st
   for (int s = 0; s < kSlices; ++s) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const unsigned bytes = bytes_of_column(lane_index(), i);
-      a[s][i] = scaled(__byte_perm(words[s][0], words[s][1], bytes), factors[s].x, factors[s].y);
-      a[s][2 + i] =
-          scaled(__byte_perm(words[s][2], words[s][3], bytes), factors[s].z, factors[s].w);
+      const auto scaled = [&](int w, uint32_t two) {
+        return scale_upper_bytes(words[s][w] << (i == 0 ? 8 : 0), two);
+      };
+      const unsigned bytes = upper_bytes_in_order(lane_index());
+      a[s][i] = __byte_perm(scaled(0, factors[s].x), scaled(1, factors[s].y), bytes);
+      a[s][2 + i] = __byte_perm(scaled(2, factors[s].z), scaled(3, factors[s].w), bytes);
     }
 #pragma unroll
     for (uint32_t& word : a[s]) cute::warpgroup_fence_operand(word);
