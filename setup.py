@@ -22,4 +22,6 @@ def extension_arguments() -> dict[str, Any]:
     return setup_arguments()
 
 
-setup(**extension_arguments())
+arguments = extension_arguments()
+# With a bound, pip would replace a PyTorch outside it. The build and the import check the version.
+setup(install_requires=["torch", *arguments.pop("install_requires", [])], **arguments)

@@ -1,20 +1,25 @@
-"""The extension's sources and flags, and the command that compiles it."""
+"""The command that builds the library, the binding, and the archive of the binding's source."""
 
-import copy
 import importlib.util
 import json
 import os
+import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils.cpp_extension import BuildExtension, CUDAExtension
 
+from . import rebuild, sources
 from .jobs import job_count
 from .targets import code_targets, gencode_flags
 from .toolchain import check_toolchain, find_nvcc
+from .users_torch import OLDEST_TORCH
 
-_ROOT = Path(__file__).resolve().parents[1]
+_HERE = sources.ROOT / "building"
+# These go beside the binding.
+_LIBRARY, _ARCHIVE, _RECORD = "libtileformer.so", "_binding.zip", "_build.json"
 
 
 def cute_headers() -> Path:
@@ -24,9 +29,10 @@ def cute_headers() -> Path:
     return Path(package.origin).parent / "source" / "include"
 
 
-def _flags(targets: list[str]) -> dict[str, list[str]]:
+def _library_flags(targets: list[str]) -> dict[str, list[str]]:
     return {
-        "cxx": ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden"],
+        # Calls within the library are then as direct, and as often inlined, as in a program.
+        "cxx": [*sources.HOST_FLAGS, "-fvisibility-inlines-hidden", "-fno-semantic-interposition"],
         "nvcc": [
             "-std=c++20",
             "-O3",
@@ -39,69 +45,94 @@ def _flags(targets: list[str]) -> dict[str, list[str]]:
     }
 
 
-def _sources(pattern: str) -> list[str]:
-    return sorted(str(path.relative_to(_ROOT)) for path in _ROOT.glob(f"csrc/**/{pattern}"))
+def _strict_nvcc() -> str:
+    """A command for ninja, around any that the user has given PyTorch."""
+    wrapper = shlex.join([sys.executable, "-I", str(_HERE / "strict_nvcc.py")])
+    return f"{wrapper} {os.environ.get('PYTORCH_NVCC') or shlex.quote(find_nvcc()[0])}"
 
 
-_HOPPER_SOURCES = _sources("hopper/*.cu")
-# Reading PyTorch's and the standard library's headers is most of the time that these files take.
-# So each group is compiled as one file, and no two files of a group can share a private name.
-_GROUPS = {
-    "ops": ("csrc/ops/",),
-    "bindings": ("csrc/bindings/", "csrc/module.cpp"),
-    "layer": ("csrc/layer/",),
-}
-
-
-def _grouped(sources: list[str], folder: Path) -> list[str]:
-    folder.mkdir(parents=True, exist_ok=True)
-    units, rest = [], sources
-    for name, prefixes in _GROUPS.items():
-        members = [Path(source) for source in rest if source.startswith(prefixes)]
-        rest = [source for source in rest if not source.startswith(prefixes)]
-        text = "".join(f'#include "{member.relative_to("csrc")}"\n' for member in members)
-        unit = folder / f"all_{name}.cpp"
-        if not unit.exists() or unit.read_text() != text:  # or ninja would compile it again
-            unit.write_text(text)
-        units.append(str(unit))
-    return units + rest
+def _record() -> dict[str, Any]:
+    """What the build was for, which the import checks."""
+    return {
+        "torch": torch.__version__,
+        "torch_commit": torch.version.git_version,
+        "torch_cuda": torch.version.cuda,
+        "oldest_torch": OLDEST_TORCH,
+        "nvcc": find_nvcc()[1],
+        "targets": code_targets(),
+    }
 
 
 class _Build(BuildExtension):
-    def build_extension(self, extension: Any) -> None:
-        """The Hopper files go first, for sm_90a alone, since an extension has one set of flags."""
-        extension.extra_objects = self.compiler.compile(
-            _HOPPER_SOURCES,
-            output_dir=str(Path(self.build_temp, "hopper")),
-            include_dirs=extension.include_dirs,
-            extra_postargs=_flags(["sm_90a"]),
-        )
-        grouped = copy.copy(extension)
-        grouped.sources = _grouped(extension.sources, Path(self.build_temp))
-        super().build_extension(grouped)
-
     def run(self) -> None:
-        """Notes beside the extension what it was built for, which the import checks."""
-        os.environ["MAX_JOBS"] = str(job_count())
+        os.environ.update(MAX_JOBS=str(job_count()), PYTORCH_NVCC=_strict_nvcc())
         self.force = True  # ninja knows what is out of date; setuptools does not see flags change
         super().run()
-        record = {
-            "torch": torch.__version__,
-            "torch_cuda": torch.version.cuda,
-            "nvcc": find_nvcc()[1],
-            "targets": code_targets(),
-        }
-        path = Path(self.get_ext_fullpath("tileformer._C")).with_name("_build.json")
-        path.write_text(json.dumps(record))
+        if self.inplace:  # setuptools has copied the binding alone
+            package = Path(self.get_ext_fullpath("tileformer._C")).parent
+            for name in (_LIBRARY, _ARCHIVE, _RECORD):
+                self.copy_file(str(Path(self.build_lib, "tileformer", name)), str(package / name))
+
+    def build_extension(self, extension: Any) -> None:
+        binding = Path(self.get_ext_fullpath(extension.name))
+        self._build_library(binding.with_name(_LIBRARY), extension)
+        objects = self._compile(
+            sources.of_binding(), "binding", extension.extra_compile_args, extension
+        )
+        self.compiler.link_shared_object(
+            [*objects, str(binding.with_name(_LIBRARY))],
+            str(binding),
+            libraries=extension.libraries,
+            library_dirs=extension.library_dirs,
+            extra_postargs=["-Wl,-rpath,$ORIGIN"],
+            target_lang="c++",
+        )
+        rebuild.write_archive(binding.with_name(_ARCHIVE))
+        binding.with_name(_RECORD).write_text(json.dumps(_record()))
+
+    def _compile(
+        self, files: list[str], folder: str, flags: dict[str, list[str]], extension: Any
+    ) -> list[str]:
+        """Each set of flags needs a folder of its own, for ninja's records."""
+        return self.compiler.compile(
+            sources.grouped(files, Path(self.build_temp)),
+            output_dir=str(Path(self.build_temp, folder)),
+            include_dirs=extension.include_dirs,
+            extra_postargs=flags,
+        )
+
+    def _build_library(self, path: Path, extension: Any) -> None:
+        hopper = sources.find("hopper/*.cu")
+        others = [source for source in sources.of_library() if source not in hopper]
+        objects = self._compile(hopper, "hopper", _library_flags(["sm_90a"]), extension)
+        objects += self._compile(others, ".", _library_flags(code_targets()), extension)
+        # It needs no path to CUDA's libraries: PyTorch has loaded its own under the same names.
+        self.compiler.link_shared_object(
+            objects,
+            str(path),
+            libraries=["cublasLt", "cudart"],
+            library_dirs=extension.library_dirs,
+            extra_postargs=[
+                f"-Wl,-soname,{_LIBRARY}",
+                f"-Wl,--version-script={_HERE / 'library.map'}",
+                "-Wl,-Bsymbolic-functions",
+                "-Wl,--no-undefined",
+            ],
+            target_lang="c++",
+        )
 
 
 def setup_arguments() -> dict[str, Any]:
     check_toolchain()
     extension = CUDAExtension(
         "tileformer._C",
-        [path for path in _sources("*.cu") + _sources("*.cpp") if path not in _HOPPER_SOURCES],
-        include_dirs=[str(_ROOT / "csrc"), str(cute_headers())],
-        libraries=["cublasLt"],
-        extra_compile_args=_flags(code_targets()),
+        # With a .cu among them, PyTorch checks the toolkit and the compiler against its own tables.
+        sources.of_binding() + sources.of_library(),
+        include_dirs=[str(sources.ROOT / "csrc"), str(cute_headers())],
+        extra_compile_args={"cxx": list(sources.BINDING_FLAGS)},
     )
-    return {"ext_modules": [extension], "cmdclass": {"build_ext": _Build}}
+    return {
+        "ext_modules": [extension],
+        "cmdclass": {"build_ext": _Build},
+        "install_requires": rebuild.requirements(rebuild.cuda_major()),
+    }

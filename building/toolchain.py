@@ -2,24 +2,16 @@
 
 import os
 import re
-import shlex
 import subprocess
-import sys
-import sysconfig
-import tempfile
 from pathlib import Path
 
 import torch
 from torch.utils import cpp_extension
 
+from .compiler import CUDA_LIBRARY_USE, NEWEST_LIBRARY_USE, checked_compiler, require
 from .targets import code_targets, gencode_flags
 
-_NEWEST_LIBRARY_USE = """
-#include <bit>
-#include <span>
-static_assert(std::bit_cast<int>(0.0F) == 0);
-"""
-_LIBRARY_HEADERS = ("cublasLt.h", "cusolverDn.h", "cusparse.h")
+_OLDEST_CUDA = "12.6"
 
 
 def check_toolchain() -> None:
@@ -32,35 +24,28 @@ def check_toolchain() -> None:
             f"CUDA {wanted}. Set CUDA_HOME to a CUDA {wanted} toolkit, or install a PyTorch that "
             f"was built with CUDA {version}."
         )
-    compiler = shlex.split(cpp_extension.get_cxx_compiler())
-    _require(
-        [*compiler, "-xc++"],
-        _NEWEST_LIBRARY_USE,
-        f"{shlex.join(compiler)} cannot compile C++20. Install GCC 11 or later, and set CC and CXX "
-        "to its gcc and g++.",
-    )
-    _require(
-        [*compiler, "-xc++", f"-I{sysconfig.get_path('include')}"],
-        "#include <Python.h>\n",
-        f"The headers of {sys.executable} are missing. Install them: on Debian and Ubuntu, the "
-        "package is python3-dev.",
-    )
+    if _numbers(version) < _numbers(_OLDEST_CUDA):
+        raise SystemExit(
+            f"{nvcc} is from CUDA {version}, but tileformer needs {_OLDEST_CUDA} or later. "
+            "Install a newer toolkit, and set CUDA_HOME to it."
+        )
+    compiler = checked_compiler()
     # PyTorch gives nvcc the same host compiler.
     cuda = [nvcc, "-x", "cu", *(["-ccbin", os.environ["CC"]] if "CC" in os.environ else [])]
-    _require(
+    require(
         cuda,
-        _NEWEST_LIBRARY_USE,
+        NEWEST_LIBRARY_USE,
         f"CUDA {version} does not support this host compiler. Install a GCC, 11 or later, that it "
         "supports, and set CC and CXX to its gcc and g++.",
     )
-    _require(
-        [*compiler, "-xc++", *(f"-I{path}" for path in cpp_extension.include_paths("cuda"))],
-        "".join(f"#include <{header}>\n" for header in _LIBRARY_HEADERS),
+    require(
+        [*compiler, *(f"-I{path}" for path in cpp_extension.include_paths("cuda"))],
+        CUDA_LIBRARY_USE,
         f"This CUDA {version} lacks headers that PyTorch needs. Install the whole toolkit, with "
         "cuBLAS, cuSOLVER and cuSPARSE.",
     )
     targets = code_targets()
-    _require(
+    require(
         [*cuda, "--dryrun", *gencode_flags(targets)],
         "",
         f"CUDA {version} cannot compile for all of {', '.join(targets)}. Use a newer toolkit, or "
@@ -82,14 +67,5 @@ def find_nvcc() -> tuple[str, str]:
     return str(nvcc), re.findall(r"release (\d+\.\d+)", banner)[0]
 
 
-def _require(compiler: list[str], source: str, otherwise: str) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        probe = Path(folder, "probe")
-        probe.write_text(source)
-        command = [*compiler, "-std=c++20", "-c", str(probe), "-o", f"{probe}.o"]
-        try:
-            subprocess.check_output(command, stderr=subprocess.STDOUT, errors="replace")
-        except subprocess.CalledProcessError as error:
-            raise SystemExit(f"{error.output[:2000]}\n{otherwise}") from None
-        except OSError as error:
-            raise SystemExit(f"{error}\n{otherwise}") from None
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")]

@@ -24,6 +24,7 @@ def _facts() -> Iterator[tuple[str, str]]:
     if record := extension.RECORD:
         against = extension.describe(record["torch"], record["torch_cuda"])
         yield "built against", f"{against}, by nvcc {record['nvcc']}"
+        yield "binding", str(extension.binding_file())
     yield "built for", ", ".join(record.get("targets", ["no GPU: this build has no kernels"]))
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)

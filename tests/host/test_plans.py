@@ -265,9 +265,9 @@ def test_the_cases_for_the_epilogues_reach_them():
     assert len(reached) == 10 and min(reached.values()) >= 3, reached
 
 
-def cached_problem(description, shapes, sizes, precision, capability):
+def cached_problem(description, shapes, sizes, precision, capability, kind="portable"):
     (dtype, autocast), text = precision, to_text(description)
-    options = _C.LayerOptions("portable", False, False, False, autocast, False, (0, 0))
+    options = _C.LayerOptions(kind, False, False, False, autocast, False, (0, 0))
     return _C.Problem(
         *(text, sizes, inner_widths(description, shapes), dtype, [dtype] * len(shapes)),
         *(options, capability, GPUS[capability], 0, None),
@@ -303,6 +303,15 @@ def test_a_token_takes_a_launch_for_each_projection_and_attention(batch):
     plan = problem.plan_cached("whole", 4096, 4)
     names = [name for name, *_ in plan.steps()]
     assert plan.pooled and names == ["few tokens", "decode attention", *["few tokens"] * 3]
+
+
+def test_a_plans_refusal_reaches_python():
+    block = tileformer.TransformerBlock(64, 4, 128, kv_heads=2, device="meta")
+    shapes = {name: tensor.shape for name, tensor in block.named_parameters()}
+    description, precision = describe_rotating_block(block), (torch.bfloat16, None)
+    problem = cached_problem(description, shapes, (1, 8, 0, 64), precision, 90, "materialised")
+    with pytest.raises(RuntimeError, match="only tiled attention has fewer key heads"):
+        problem.plan_forward(False)
 
 
 def test_a_planted_fault_is_caught():

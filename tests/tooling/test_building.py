@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils import cpp_extension
 
-from building import jobs, targets, toolchain
+from building import compiler, jobs, strict_nvcc, targets, toolchain
 from support.programs import fake_toolkit, script
 
 
@@ -98,10 +98,38 @@ def test_another_major_version_of_cuda(monkeypatch, tmp_path):
         toolchain.check_toolchain()
 
 
+@pytest.mark.parametrize("version", ["12.0", "12.5"])
+def test_an_old_toolkit_is_refused(monkeypatch, tmp_path, version):
+    monkeypatch.setattr(torch.version, "cuda", "12.6")
+    monkeypatch.setattr(cpp_extension, "CUDA_HOME", fake_toolkit(tmp_path, version))
+    with pytest.raises(SystemExit, match=rf"from CUDA {version}, but tileformer needs 12\.6"):
+        toolchain.check_toolchain()
+
+
+@pytest.mark.parametrize(
+    ("report", "status", "outcome"),
+    [
+        ("ptxas info    : Used 168 registers", 0, "^0$"),
+        ("error: expected a ;", 2, "^2$"),
+        (
+            "ptxas info    : (C7515) Potential Performance Loss: wgmma.mma_async instructions are "
+            "serialized due to non wgmma instructions defining accumulator registers",
+            0,
+            "serialises the wgmma",
+        ),
+    ],
+)
+def test_serialised_wgmma_is_an_error(tmp_path, capsys, report, status, outcome):
+    nvcc = script(tmp_path / "nvcc", f'echo "$1" >&2; exit {status}')
+    with pytest.raises(SystemExit, match=outcome):
+        strict_nvcc.main([str(nvcc), report])
+    assert report in capsys.readouterr().err
+
+
 def test_a_missing_or_old_compiler(monkeypatch, tmp_path):
     old = script(tmp_path / "old-g++", 'exec c++ "$@" -std=c++17')
-    for compiler in (old, tmp_path / "absent"):
-        monkeypatch.setenv("CXX", str(compiler))
+    for program in (old, tmp_path / "absent"):
+        monkeypatch.setenv("CXX", str(program))
         with pytest.raises(SystemExit, match=r"cannot compile C\+\+20\. Install GCC 11"):
             toolchain.check_toolchain()
 
@@ -114,7 +142,7 @@ def test_a_compiler_too_new_for_cuda(monkeypatch, tmp_path):
 
 
 def test_no_python_headers(monkeypatch, tmp_path):
-    monkeypatch.setattr(toolchain, "sysconfig", SimpleNamespace(get_path=lambda _: tmp_path))
+    monkeypatch.setattr(compiler, "sysconfig", SimpleNamespace(get_path=lambda _: tmp_path))
     with pytest.raises(SystemExit, match="python3-dev"):
         toolchain.check_toolchain()
 

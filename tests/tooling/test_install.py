@@ -23,7 +23,7 @@ from support.programs import fake_toolkit
 from tileformer import _C
 from tileformer.__main__ import main
 from tileformer._diagnostics import self_check
-from tileformer._runtime import extension
+from tileformer._runtime import binding_cache, extension
 
 ROOT = Path(__file__).parents[2]
 TORCH_FOLDER = Path(torch.__file__).parents[1]
@@ -109,17 +109,49 @@ def test_a_torch_without_cuda_gets_the_stock_path(sdist, environment):
 
 
 @pytest.mark.parametrize(
-    ("field", "value"), [("torch", "2.10.0+cu130"), ("torch", "2.11.9"), ("torch_cuda", "11.8")]
+    ("field", "value", "cause"),
+    [
+        ("torch_cuda", "11.8", r"built for CUDA 11, but this is .* wheel .* pip install"),
+        ("oldest_torch", "99.0", r"needs PyTorch 99\.0 or later, but this is"),
+    ],
 )
-def test_a_build_for_another_torch_is_refused(monkeypatch, field, value):
+def test_a_pytorch_that_the_kernels_cannot_serve_is_refused(monkeypatch, field, value, cause):
     monkeypatch.setitem(extension.RECORD, field, value)
-    with pytest.raises(ImportError, match=r"built against PyTorch .* but this is .* pip install"):
+    with pytest.raises(ImportError, match=cause):
         extension.load_extension()
 
 
-def test_an_extension_that_does_not_load_says_how_to_rebuild(monkeypatch):
+def test_a_library_that_does_not_load_says_how_to_rebuild(monkeypatch, tmp_path):
+    monkeypatch.setattr(extension, "_LIBRARY", tmp_path / "absent.so")
+    with pytest.raises(ImportError, match=r"do not load .*absent\.so.* pip install"):
+        extension.load_extension()
+
+
+@pytest.fixture
+def _as_built(monkeypatch):
+    monkeypatch.setitem(extension.RECORD, "torch", torch.__version__)
+    monkeypatch.setitem(extension.RECORD, "torch_commit", torch.version.git_version)
+
+
+@pytest.mark.usefixtures("_as_built")
+def test_a_binding_that_does_not_load_says_how_to_rebuild(monkeypatch):
     monkeypatch.setitem(sys.modules, "tileformer._C", None)
-    with pytest.raises(ImportError, match=r"another build of PyTorch.* pip install"):
+    with pytest.raises(ImportError, match=r"binding does not load.* pip install"):
+        extension.load_extension()
+
+
+@pytest.mark.usefixtures("_as_built")
+@pytest.mark.parametrize("other", ["torch", "torch_commit", "python"])
+def test_the_binding_for_another_torch_or_python_comes_from_the_cache(monkeypatch, tmp_path, other):
+    (damaged := tmp_path / "_C.so").write_text("damaged")
+    monkeypatch.setattr(binding_cache, "cached_binding", lambda *_: damaged)
+    extension.load_extension()
+
+    if other == "python":
+        monkeypatch.setattr(extension, "EXTENSION_SUFFIXES", [".cpython-399.so"])
+    else:
+        monkeypatch.setitem(extension.RECORD, other, "2.11.9")
+    with pytest.raises(ImportError, match=r"Delete .*_C\.so, and it is built again"):
         extension.load_extension()
 
 

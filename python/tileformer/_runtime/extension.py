@@ -1,12 +1,18 @@
-"""Loading the extension, and what it was built for."""
+"""Loading the extension, and what it was built for.
 
+It has two parts: a library for one major version of CUDA, and a binding for one build of PyTorch.
+"""
+
+import ctypes
 import functools
 import importlib
 import importlib.metadata
+import importlib.util
 import json
 import shlex
 import sys
 import warnings
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import Any
 
@@ -14,50 +20,93 @@ import torch
 
 from . import no_kernels
 
-_RECORD_FILE = Path(__file__).parents[1] / "_build.json"
-_EXTENSION = "tileformer._C"
+_PACKAGE = Path(__file__).parents[1]
+_LIBRARY = _PACKAGE / "libtileformer.so"
+_ARCHIVE = _PACKAGE / "_binding.zip"
+_RECORD_FILE = _PACKAGE / "_build.json"
+_BINDING = "tileformer._C"
 _NO_KERNELS = "it was installed beside a PyTorch without CUDA, and has no kernels"
 
-# Empty if the package has no extension.
-RECORD: dict[str, Any] = json.loads(_RECORD_FILE.read_bytes()) if _RECORD_FILE.exists() else {}
+# Empty if the package has no extension, or PyTorch has no CUDA to run one.
+RECORD: dict[str, Any] = (
+    json.loads(_RECORD_FILE.read_bytes()) if torch.version.cuda and _RECORD_FILE.exists() else {}
+)
 
 
 def load_extension() -> None:
-    """PyTorch's C++ interface can change with any release, and not always with a link error."""
     if not RECORD:
-        sys.modules[_EXTENSION] = no_kernels
+        sys.modules[_BINDING] = no_kernels
         message = f"tileformer uses stock PyTorch, because {_NO_KERNELS}."
         remedy = f" {rebuild_advice()}" if torch.version.cuda else ""
         warnings.warn(message + remedy, stacklevel=2)
         return
-    built = RECORD["torch"], RECORD["torch_cuda"]
-    running = torch.__version__, torch.version.cuda
-    if _interface(*built) != _interface(*running):
-        raise ImportError(
-            f"tileformer was built against {describe(*built)}, but this is {describe(*running)}. "
-            f"{rebuild_advice()}"
-        )
+    _load_library()
+    if not _has_binding():
+        _load_rebuilt_binding()
+        return
     try:
-        importlib.import_module(_EXTENSION)
+        importlib.import_module(_BINDING)
     except ImportError as error:
         raise ImportError(
-            "tileformer was built for another Python, or another build of PyTorch or CUDA, than "
-            f"this. {rebuild_advice()}"
+            f"tileformer's binding does not load: {error}. {rebuild_advice()}"
         ) from error
+
+
+def _has_binding() -> bool:
+    """PyTorch's C++ interface can change with any release, and not always with a link error."""
+    built = RECORD["torch"].split("+")[0], RECORD["torch_commit"]
+    running = torch.__version__.split("+")[0], torch.version.git_version
+    return built == running and (_PACKAGE / f"_C{EXTENSION_SUFFIXES[0]}").exists()
+
+
+def _load_library() -> None:
+    """Either binding then finds it by name."""
+    running = describe(torch.__version__, torch.version.cuda)
+    oldest = RECORD["oldest_torch"]
+    if torch.__version__ < f"{oldest}.dev0":  # it compares as a version
+        raise ImportError(f"tileformer needs PyTorch {oldest} or later, but this is {running}.")
+    built, wanted = (str(cuda).split(".")[0] for cuda in (RECORD["torch_cuda"], torch.version.cuda))
+    if built != wanted:
+        raise ImportError(
+            f"tileformer's kernels were built for CUDA {built}, but this is {running}. Install a "
+            f"wheel of tileformer for CUDA {wanted}, or rebuild it. {rebuild_advice()}"
+        )
+    try:
+        ctypes.CDLL(str(_LIBRARY))
+    except OSError as error:
+        raise ImportError(
+            f"tileformer's kernels do not load on this system: {error}. {rebuild_advice()}"
+        ) from error
+
+
+def _load_rebuilt_binding() -> None:
+    from .binding_cache import cached_binding
+
+    running = describe(torch.__version__, torch.version.cuda)
+    path = cached_binding(_ARCHIVE, _LIBRARY, running, torch.version.git_version)
+    spec = importlib.util.spec_from_file_location(_BINDING, path)
+    assert spec is not None and spec.loader is not None
+    try:
+        binding = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(binding)
+    except ImportError as error:
+        raise ImportError(
+            f"tileformer's binding does not load: {error}. Delete {path}, and it is built again."
+        ) from error
+    sys.modules[_BINDING] = vars(sys.modules["tileformer"])["_C"] = binding
+
+
+def binding_file() -> Path:
+    return Path(str(sys.modules[_BINDING].__file__))
 
 
 def build_number() -> int:
     """Tells this build of the extension from others."""
-    file = getattr(sys.modules[_EXTENSION], "__file__", None)
-    return int(Path(file).stat().st_mtime) if file else 0
+    return sum(int(file.stat().st_mtime) for file in (binding_file(), _LIBRARY)) if RECORD else 0
 
 
 def describe(version: str, cuda: str | None) -> str:
     return f"PyTorch {version} " + (f"with CUDA {cuda}" if cuda else "without CUDA")
-
-
-def _interface(version: str, cuda: str | None) -> tuple[str, str | None]:
-    return version.split("+")[0], cuda and cuda.split(".")[0]
 
 
 def rebuild_advice() -> str:
