@@ -3,8 +3,9 @@
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
-prepare() {
-  local base=${PYTHON:-python3} venv=$ROOT/.venv
+# Makes the environment $1, with all that compiling needs, and puts it on PATH.
+prepare_build() {
+  local base=${PYTHON:-python3} venv=$1
   if ! command -v nvcc >/dev/null && [ ! -x "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc" ]; then
     echo "tileformer needs the CUDA toolkit: put nvcc on PATH, or set CUDA_HOME." >&2
     return 1
@@ -22,6 +23,10 @@ if torch := u.find_spec("torch"): print(pathlib.Path(torch.origin).parents[1])' 
   pip show --quiet torch 2>/dev/null || pip install --quiet 'torch==2.11.*'
   pip install --quiet torch 'setuptools>=77' ninja numpy psutil # torch limits setuptools' version
   pip install --quiet --no-deps 'nvidia-cutlass==4.2.*' # only its headers are used
+}
+
+prepare() {
+  prepare_build "$ROOT/.venv"
   echo "Compiling the kernels; the first time takes about fifteen minutes on two cores" >&2
   # pip compiles first. Unless PyTorch is held, an extra's torchvision then replaces it.
   local torch
