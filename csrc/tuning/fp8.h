@@ -31,14 +31,11 @@ inline std::optional<int64_t> fp8_fewest_tokens(int64_t inputs, int64_t outputs,
 // stages.
 inline hopper::SharedTiles share_tiles(std::span<const hopper::WeightGradient> jobs,
                                        int multiprocessors) {
-  // Beyond this many, a sum's remainder would itself swamp a token's term.
-  constexpr int kMostStagesInASum = 1024;
   constexpr int kMostShares = 16;
   const int clusters = multiprocessors / hopper::kGradientClusterSize;
   int tiles = 0, stages = 0;
   for (const hopper::WeightGradient& job : jobs)
     tiles += job.tiles(), stages = std::max(stages, ceil_div(job.tokens, hopper::kStageTokens));
-  if (stages > kMostStagesInASum) return {0, tiles, ceil_div(stages, kMostStagesInASum)};
 
   const int rest = tiles % clusters;
   hopper::SharedTiles best{tiles};

@@ -1,5 +1,6 @@
 """DeepSpeed's ZeRO, used directly."""
 
+import functools
 import importlib.util
 import unittest
 
@@ -19,7 +20,25 @@ def import_deepspeed():
     import deepspeed
 
     deepspeed.ops.__compatible_ops__ = {}  # or it would compile an all-reduce for the CPU
+    if torch.distributed.get_backend() == "gloo":
+        _keep_reduced_gradients()
     return deepspeed
+
+
+@functools.cache
+def _keep_reduced_gradients():
+    """On gloo, DeepSpeed copies a GPU's tensors to the host and back, the input last.
+
+    Stage 3's output is a view of its input, so any model's gradients would come back unreduced.
+    """
+    from deepspeed.comm.torch import TorchBackend
+
+    own = TorchBackend.reduce_scatter_tensor
+
+    def reduce_scatter_tensor(self, output_tensor, input_tensor, *arguments, **options):
+        return own(self, output_tensor, input_tensor.clone(), *arguments, **options)
+
+    TorchBackend.reduce_scatter_tensor = reduce_scatter_tensor
 
 
 def stage_of(scenario):

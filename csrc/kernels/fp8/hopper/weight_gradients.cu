@@ -4,10 +4,9 @@
 //
 // Both operands' scales vary along the sum. On that same way, each token's wide values are
 // multiplied by its two scales, relative to a unit that follows the largest of each stage's tokens.
-// When the unit moves, so do the sums.
 //
 // The tensor cores keep about 14 bits of an FP8 sum, and would lose the later tokens. So every few
-// stages the sums' upper halves move to shared memory, and only the remainders go on.
+// stages, and whenever the unit moves, the sums are added to float32 totals and start afresh.
 #include <algorithm>
 
 #include "common/fp8.cuh"
@@ -28,8 +27,9 @@ struct GradientLaunch {
 namespace {
 
 constexpr int kStages = 3;
-constexpr int kStagesBetweenMoves = 8;
-constexpr int kSliceTokens = 32;  // that one wgmma sums
+constexpr int kMostStagesInASum = 8;
+constexpr int kSharedTotals = 20;  // vectors for each thread
+constexpr int kSliceTokens = 32;   // that one wgmma sums
 constexpr int kSlices = kStageTokens / kSliceTokens;
 constexpr int kMultiplyWarps = kBlockColumns / kWarpRows;
 constexpr int kMultiplyThreads = kMultiplyWarps * kWarpSize;
@@ -40,14 +40,13 @@ using Sums = GroupResult<kGradientTile>;
 
 struct alignas(16) StageScales {
   uint2 factors[kStageTokens / 4];  // squared, in float16: see factors_place
-  float change;                     // the last stage's unit over this one's
   float unit;
 };
 
 struct GradientStorage {
   uint16_t wide[kStages][WideTile::kSize];
   uint16_t narrow[kStages][NarrowTile::kSize];
-  uint4 upper_halves[Sums::kLaneColumns / 4][kMultiplyThreads];
+  float4 totals[kSharedTotals][kMultiplyThreads];
   StageScales scales[kStages];
   Ring<kStages> ring;
 };
@@ -94,8 +93,7 @@ __device__ __forceinline__ void stream_operands(const GradientLaunch& launch) {
 // One warp, with four tokens for each lane.
 __device__ __forceinline__ void stream_scales(const WeightGradientParams& p) {
   constexpr int kNoToken = -1000;
-  constexpr int kSlack = 1;     // powers of two by which the unit may be too large, before it moves
-  constexpr int kDeepest = 32;  // below the largest unit so far, or the sums could overflow
+  constexpr int kSlack = 1;  // powers of two by which the unit may be too large, before it moves
   constexpr int kTokensAhead = 8 * kStageTokens;
   GradientStorage& shared = shared_storage<GradientStorage>();
   Ring<kStages>::Position at;
@@ -115,7 +113,7 @@ __device__ __forceinline__ void stream_scales(const WeightGradientParams& p) {
       }
     };
     fetch(item.first_stage);
-    int unit = 1, highest = 1;
+    int unit = 1;
 #pragma unroll 1
     for (int stage = item.first_stage; stage < item.end_stage; fetch(++stage), at.advance()) {
       shared.ring.await_empty(at);
@@ -127,10 +125,8 @@ __device__ __forceinline__ void stream_scales(const WeightGradientParams& p) {
         largest = max(largest, exponents[i]);
       }
       largest = __reduce_max_sync(kWholeWarp, largest);
-      const int earlier = unit;
       if (largest > unit || (largest != kNoToken && largest < unit - kSlack))
-        unit = min(max(largest, max(highest - kDeepest, 1)), 2 * kExponentBias);
-      highest = max(highest, unit);
+        unit = min(max(largest, 1), 2 * kExponentBias);
       const auto pair = [&](int i) {
         return pack_pair<__half>(power_of_two(2 * min(exponents[i] - unit, 0)),
                                  power_of_two(2 * min(exponents[i + 1] - unit, 0)));
@@ -139,8 +135,7 @@ __device__ __forceinline__ void stream_scales(const WeightGradientParams& p) {
       const uint32_t early = pair(0), late = pair(2);
       scales.factors[factors_place(lane_index())] =
           swaps_pairs(lane_index()) ? uint2{late, early} : uint2{early, late};
-      if (lane_index() == 0)
-        scales.change = power_of_two(earlier - unit), scales.unit = scale_of(unit);
+      if (lane_index() == 0) scales.unit = scale_of(unit);
       shared.ring.full(at).arrive();
     }
   });
@@ -155,50 +150,47 @@ __device__ __forceinline__ uint32_t scale_upper_bytes(uint32_t word, uint32_t fa
   return result;
 }
 
-// The upper halves of a thread's sums, as bfloat16. The sums keep exactly what those leave out.
-class UpperHalves {
+// A thread's sums so far, in float32. Shared memory has room for most, and registers for the rest.
+class Totals {
  public:
-  __device__ __forceinline__ UpperHalves() {
+  __device__ __forceinline__ Totals() {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) vector(v) = {};
   }
 
-  __device__ __forceinline__ void change_unit(float change) { change_ *= change; }
+  __device__ __forceinline__ void add(const Sums& sums, float unit) {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) vector(v) = plus(v, sums, unit);
+  }
 
-  template <bool kTakesThemBack>
-  __device__ __forceinline__ void add_to(Sums& sums) {
+  // The same, with the results in place of the sums.
+  __device__ __forceinline__ void finish(Sums& sums, float unit) {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      const uint4 old = vector(v);
-      uint32_t words[] = {old.x, old.y, old.z, old.w};
-#pragma unroll
-      for (int w = 0; w < 4; ++w) {
-        float &low = sums.at[0][4 * v + w], &high = sums.at[1][4 * v + w];
-        const auto half = [&](bool is_high) {
-          return unpack_pair<__nv_bfloat16>(words[w], is_high);
-        };
-        low = fmaf(half(false), change_, low), high = fmaf(half(true), change_, high);
-        if constexpr (kTakesThemBack) {
-          words[w] = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
-          low -= half(false), high -= half(true);
-        }
-      }
-      if constexpr (kTakesThemBack) vector(v) = {words[0], words[1], words[2], words[3]};
+      const float4 four = plus(v, sums, unit);
+      sums.at[0][2 * v] = four.x, sums.at[0][2 * v + 1] = four.y;
+      sums.at[1][2 * v] = four.z, sums.at[1][2 * v + 1] = four.w;
     }
-    change_ = 1.f;
   }
 
  private:
-  static constexpr int kVectors = Sums::kLaneColumns / 4;
+  static constexpr int kVectors = Sums::kLaneColumns / 2;
 
-  __device__ __forceinline__ static uint4& vector(int index) {
-    return shared_storage<GradientStorage>().upper_halves[index][threadIdx.x];
+  __device__ __forceinline__ float4& vector(int v) {
+    return v < kSharedTotals ? shared_storage<GradientStorage>().totals[v][threadIdx.x]
+                             : held_[v - kSharedTotals];
   }
 
-  float change_ = 1.f;  // their unit over the sums'
+  __device__ __forceinline__ float4 plus(int v, const Sums& sums, float unit) {
+    const float4 old = vector(v);
+    return {fmaf(sums.at[0][2 * v], unit, old.x), fmaf(sums.at[0][2 * v + 1], unit, old.y),
+            fmaf(sums.at[1][2 * v], unit, old.z), fmaf(sums.at[1][2 * v + 1], unit, old.w)};
+  }
+
+  float4 held_[kVectors - kSharedTotals];
 };
 
-__device__ __forceinline__ void add_stage(Sums& sums, UpperHalves& upper, int stage, int warp,
+__device__ __forceinline__ void add_stage(Sums& sums, bool accumulate, int stage, int warp,
                                           const Turns<2>& turns) {
   using Atom = gmma::MMA_64x256x32_F32E4M3E4M3_RS_TN<>;
   GradientStorage& shared = shared_storage<GradientStorage>();
@@ -206,7 +198,6 @@ __device__ __forceinline__ void add_stage(Sums& sums, UpperHalves& upper, int st
   const ByRows<uint16_t, NarrowTile> narrow(shared.narrow[stage]);
   const uint32_t address = cute::cast_smem_ptr_to_uint(
       shared.wide[stage] + WideTile::Layout{}(token_to_load(lane_index()), warp * kChunk));
-  const float change = scales.change;
   uint32_t words[kSlices][4];
   uint4 factors[kSlices];
 #pragma unroll
@@ -216,10 +207,6 @@ __device__ __forceinline__ void add_stage(Sums& sums, UpperHalves& upper, int st
                  : "r"(address + s * kSliceTokens * kBlockColumns)
                  : "memory");
     factors[s] = reinterpret_cast<const uint4*>(scales.factors)[4 * s + lane_index() % 4];
-  }
-  if (change != 1.f) {
-    sums.for_each([&](int, int, float& sum) { sum *= change; });
-    upper.change_unit(change);
   }
   pin(sums);
 
@@ -239,7 +226,7 @@ __device__ __forceinline__ void add_stage(Sums& sums, UpperHalves& upper, int st
     for (uint32_t& word : a[s]) cute::warpgroup_fence_operand(word);
     if (s == 0) turns.take();
     cute::warpgroup_arrive();
-    issue<Atom, kGradientTile>(sums, true, a[s][0], a[s][1], a[s][2], a[s][3],
+    issue<Atom, kGradientTile>(sums, accumulate || s > 0, a[s][0], a[s][1], a[s][2], a[s][3],
                                narrow.slice(s * kSliceDepth));
   }
   cute::warpgroup_commit_batch();
@@ -253,20 +240,21 @@ __device__ __forceinline__ void multiply_items(const WeightGradientParams& p, in
   const Turns<2> turns(warp / kGroupWarps);
   for_each_item(p, [&](const GradientItem& item, int index) {
     Sums sums;
-    UpperHalves upper;
+    Totals totals;
     float unit = 0.f;
-    int until_move = kStagesBetweenMoves;
+    int summed = 0;  // stages
 #pragma unroll 1
-    for (int stage = item.first_stage; stage < item.end_stage; ++stage, at.advance()) {
-      if (until_move-- == 0) upper.add_to<true>(sums), until_move = kStagesBetweenMoves - 1;
+    for (int stage = item.first_stage; stage < item.end_stage; ++stage, at.advance(), ++summed) {
       shared.ring.await_full(at);
-      unit = shared.scales[at.stage].unit;
-      add_stage(sums, upper, at.stage, warp, turns);
+      const float own_unit = shared.scales[at.stage].unit;
+      if (summed == kMostStagesInASum || (summed > 0 && own_unit != unit))
+        totals.add(sums, unit), summed = 0;
+      unit = own_unit;
+      add_stage(sums, summed > 0, at.stage, warp, turns);
       __syncwarp();
       if (lane_index() < kGradientClusterSize) shared.ring.empty(at).arrive_in_block(lane_index());
     }
-    upper.add_to<false>(sums);
-    sums.for_each([&](int, int, float& sum) { sum *= unit; });
+    totals.finish(sums, unit);
     if (index < p.tiles.whole) {
       return store_gradient(sums, p.jobs[item.job], item.wide_column + warp * kWarpRows,
                             item.narrow_column);
@@ -296,10 +284,10 @@ __global__ void __cluster_dims__(kGradientClusterSize, 1, 1) __launch_bounds__(k
 
   const int warp = warp_index();
   if (warp < kMultiplyWarps) {
-    set_register_count<224, kRegistersAtLaunch>();
+    set_register_count<232, kRegistersAtLaunch>();
     multiply_items(launch.params, warp);
   } else {
-    set_register_count<56, kRegistersAtLaunch>();
+    set_register_count<40, kRegistersAtLaunch>();
     if (warp == kMultiplyWarps + 1) {
       stream_scales(launch.params);
     } else if (warp == kMultiplyWarps && cute::elect_one_sync()) {
