@@ -97,7 +97,8 @@ void bind_plans(py::module_& module) {
            });
   module.def("score_pitch", score_pitch);
   module.attr("FP8_WIDTH_MULTIPLE") = kFp8WidthMultiple;
-  module.def("has_fp8", [](int capability) { return tuning::architecture(capability).has_hopper_kernels; });
+  module.def("has_fp8",
+             [](int capability) { return tuning::architecture(capability).has_hopper_kernels; });
   module.def("fp8_fewest_tokens", tuning::fp8_fewest_tokens);
 
   py::class_<Plan>(module, "Plan")

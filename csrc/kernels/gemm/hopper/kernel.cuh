@@ -233,8 +233,8 @@ __device__ __forceinline__ void multiply_tiles(const GemmLaunch& launch, int war
     if (lane_index() < kClusterSize) shared.operands.empty(at).arrive_in_block(lane_index());
   };
   GroupResult<kHalf> left, right;
-  const Turns<2> turns(warp /
-                       kGroupWarps);  // in FP8, so that one scales while the other multiplies
+  // In FP8, so that one group scales while the other multiplies.
+  const Turns<2> turns(warp / kGroupWarps);
   Ring<kColumnScaleSlots>::Position slot;
   launch.for_each_tile([&](TileCoordinate) {
     int k = 0;
