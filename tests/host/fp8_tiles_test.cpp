@@ -42,7 +42,7 @@ TEST(WideOperand, ALaneGetsTheTokensThatWgmmaExpects) {
       for (int place = 0; place < kWarpSize * 16; ++place) {
         const int lane = place / 16, word = place / 4 % 4, byte = place % 4;
         const int shift = 1 - word % 2;
-        const int source = (upper_bytes_in_order(lane) >> 4 * byte & 0xf) - shift;
+        const int source = static_cast<int>(upper_bytes_in_order(lane) >> 4 * byte & 0xf) - shift;
         ASSERT_LT(source, 8);
         ASSERT_EQ(loaded_byte(lane, warp, slice, word / 2 * 2 + source / 4, source % 4),
                   Element(slice * kTokensOfASlice + word / 2 * 16 + lane % 4 * 4 + byte,

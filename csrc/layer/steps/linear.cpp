@@ -45,8 +45,9 @@ void apply_linear(Planner& planner, const Linear& linear, const Operand& input,
                   const Buffer& output, bool is_repeat) {
   int64_t column = 0;
   for (const auto& [weight, bias] : linear.parts) {
-    if (weight.fp8) {
-      FusedProduct::forward(planner.gpu(), input, weight).value().add_plain(planner, bias, output);
+    if (const auto product = FusedProduct::forward(planner.gpu(), input, weight);
+        product && product->is_fp8()) {
+      product->add_plain(planner, bias, output);
     } else {
       gemm(planner, Matrix::of(input.plain), weight.for_output(),
            columns_of(output, column, weight.matrix.rows), {.bias = bias});
@@ -107,11 +108,11 @@ void LinearGradient::differentiate_weights(const Operand& input) {
 }
 
 void LinearGradient::pass_back_through_weights(const Buffer& grad_input, bool add) {
-  if (linear_->is_fp8()) {
-    const auto product =
-        FusedProduct::backward(planner_->gpu(), grad_output(), linear_->weight()).value();
-    return add ? product.add_joined(*planner_, {}, grad_input, grad_input)
-               : product.add_plain(*planner_, {}, grad_input);
+  if (const auto product =
+          FusedProduct::backward(planner_->gpu(), grad_output(), linear_->weight());
+      product && product->is_fp8()) {
+    return add ? product->add_joined(*planner_, {}, grad_input, grad_input)
+               : product->add_plain(*planner_, {}, grad_input);
   }
   int64_t column = 0;
   for (const Linear::Part& part : linear_->parts) {
