@@ -41,7 +41,7 @@ def grouped(sources: list[str], folder: Path) -> list[str]:
         if not members:
             continue
         rest = [source for source in rest if not source.startswith(prefixes)]
-        text = "".join(f'#include "{member.relative_to("csrc")}"\n' for member in members)
+        text = "".join(f'#include "{each.relative_to("csrc")}"  // NOLINT\n' for each in members)
         unit = folder / f"all_{name}.cpp"
         if not unit.exists() or unit.read_text() != text:  # or ninja would compile it again
             unit.write_text(text)

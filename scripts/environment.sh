@@ -17,6 +17,7 @@ if torch := u.find_spec("torch"): print(pathlib.Path(torch.origin).parents[1])' 
       >"$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/base-torch.pth"
   fi
   export PATH=$venv/bin:$PATH PIP_DISABLE_PIP_VERSION_CHECK=1
+  export PIP_COMPILE=0 # most of PyTorch's and transformers' modules are never imported
 
   echo "Installing dependencies into $venv" >&2
   # A fresh PyTorch is the release that the figures were measured with.
@@ -27,7 +28,7 @@ if torch := u.find_spec("torch"): print(pathlib.Path(torch.origin).parents[1])' 
 
 prepare() {
   prepare_build "$ROOT/.venv"
-  echo "Compiling the kernels; the first time takes about fifteen minutes on two cores" >&2
+  echo "Compiling the kernels; the first time takes about ten minutes on two cores" >&2
   # pip compiles first. Unless PyTorch is held, an extra's torchvision then replaces it.
   local torch
   torch=$(python -c 'from importlib.metadata import version; print(version("torch"))')
