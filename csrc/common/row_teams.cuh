@@ -147,30 +147,29 @@ class TeamReducer {
     }
 
     // Partners divide their values between them, until each lane has one left.
-    constexpr int kLanesAValue = kWarpSize / kCount;
-    const unsigned lane = threadIdx.x % kWarpSize, own = lane / kLanesAValue;
+    const unsigned lane = threadIdx.x % kWarpSize, own = lane % kCount;
 #pragma unroll
-    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-      const int half = distance / kLanesAValue;
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const int left = kCount / distance;
       const bool is_upper = lane & distance;
 #pragma unroll
-      for (int i = 0; i < (kCount + 1) / 2; ++i) {
-        if (i > 0 && i >= half) break;
-        const float low = values[i], high = values[i + half];
-        values[i] = combine(is_upper ? high : low,
-                            __shfl_xor_sync(kWholeWarp, is_upper ? low : high, distance));
+      for (int i = 0; i < kCount; i += 2) {
+        if (i > 0 && i >= left) break;
+        const float low = values[i], high = values[left > 1 ? i + 1 : i];
+        values[i / 2] = combine(is_upper ? high : low,
+                                __shfl_xor_sync(kWholeWarp, is_upper ? low : high, distance));
       }
     }
     float total = values[0];
     if (const int warps = blockDim.x / kWarpSize; warps > 1) {
       float(*by_warp)[kMostValues] = next_buffer() + threadIdx.y * warps;
-      if (lane % kLanesAValue == 0) by_warp[threadIdx.x / kWarpSize][own] = total;
+      if (lane == own) by_warp[threadIdx.x / kWarpSize][own] = total;
       __syncthreads();
       total = by_warp[0][own];
       for (int warp = 1; warp < warps; ++warp) total = combine(total, by_warp[warp][own]);
     }
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = __shfl_sync(kWholeWarp, total, i * kLanesAValue);
+    for (int i = 0; i < kCount; ++i) values[i] = __shfl_sync(kWholeWarp, total, i);
   }
 
  private:
