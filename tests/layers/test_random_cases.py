@@ -117,7 +117,9 @@ def run(case, device):
     stock.self_attn.dropout, stock.dropout1.p, stock.dropout.p, stock.dropout2.p = case["dropout"]
     options = {name: case[name] for name in ("save_memory", "skip_padding")}
     ours = tileformer.convert(converted(stock), **options)
-    for parameter in ours.parameters():
+    # Around an unknown activation both sides call nn.Linear, whose kernel goes by these strides.
+    called = (stock.linear1, stock.linear2) if case["activation"] == "unknown" else ()
+    for parameter in (p for module in (ours, *called) for p in module.parameters()):
         parameter.data = LAYOUTS[case["layouts"][0]](parameter.data)
     leading = (*batches, length) if stock.self_attn.batch_first else (length, *batches)
     x = torch.randn(*leading, case["layer"]["width"], device=device, dtype=dtype)
