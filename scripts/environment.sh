@@ -17,7 +17,9 @@ if torch := u.find_spec("torch"): print(pathlib.Path(torch.origin).parents[1])' 
       >"$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/base-torch.pth"
   fi
   export PATH=$venv/bin:$PATH PIP_DISABLE_PIP_VERSION_CHECK=1
-  export PIP_COMPILE=0 # most of PyTorch's and transformers' modules are never imported
+  # Most of PyTorch's and transformers' modules are never imported. The rest are compiled once.
+  export PIP_COMPILE=0
+  unset PYTHONDONTWRITEBYTECODE
 
   echo "Installing dependencies into $venv" >&2
   # A fresh PyTorch is the release that the figures were measured with.

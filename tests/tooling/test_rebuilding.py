@@ -232,7 +232,8 @@ def compiler_without_a_toolkit(folder):
     listing = subprocess.getoutput(f"LC_ALL=C {compiler} -xc++ -E -v /dev/null")
     searched = listing.split("<...> search starts here:")[1].split("End of search")[0].split()
     kept = [f"-idirafter{path}" for path in searched if not Path(path, "cuda_runtime.h").exists()]
-    return script(folder / "c++", f'exec {shlex.join([compiler, "-nostdinc", *kept])} "$@"')
+    command = shlex.join([compiler, "-nostdinc", *kept])
+    return script(folder / "c++", f'exec {command} "$@" -O0')  # which is quicker
 
 
 @pytest.mark.skipif(
