@@ -22,6 +22,7 @@ from support.turns import (
 )
 from support.whole_models import assert_close, cache_of, choices_of, twins
 from tileformer._conversion.huggingface import layer as layer_file
+from tileformer._conversion.huggingface import steps
 
 
 @pytest.fixture(autouse=True)
@@ -36,17 +37,26 @@ def test_results_and_caches(device, family):
 
 
 @pytest.mark.parametrize("family", ["Llama", "GPT2"])
-def test_the_cache_gets_contiguous_tokens(device, family):
-    """One strided input sends all of `torch.cat` to a slower kernel."""
+@pytest.mark.parametrize("is_large", [False, True])
+def test_only_a_large_cache_gets_contiguous_tokens(device, family, is_large, monkeypatch):
+    """One strided input sends all of `torch.cat` to a slower kernel, but a copy takes a launch."""
     ours, calls = twins(family, device)[1].eval(), draw_calls(family, device, PLAIN)
-    cache = transformers.DynamicCache()
+    cache, ahead = transformers.DynamicCache(), transformers.DynamicCache()
     with torch.no_grad():
+        feed(ours, calls[:2], ahead)
         feed(ours, calls[:1], cache)
+        elements = ahead.layers[0].keys.numel()
+        monkeypatch.setattr(steps, "_LARGE_CACHE", elements + (not is_large))
         with counted_calls() as counts, mock.patch.object(torch, "cat", wraps=torch.cat) as cat:
             feed(ours, calls[1:2], cache)
     appended = [call.args[0][1] for call in cat.call_args_list if call.kwargs.get("dim") == -2]
     assert len(appended) == 2 * counts["finish"] > 0
-    assert all(tokens.is_contiguous() for tokens in appended)
+    assert all(tokens.is_contiguous() for tokens in appended) == is_large
+
+
+def test_results_beside_a_large_cache(device, monkeypatch):
+    monkeypatch.setattr(steps, "_LARGE_CACHE", 1)
+    assert check_turns(*twins("Qwen2", device), "Qwen2", GAPS) == {"finish": 5}
 
 
 @pytest.mark.parametrize("family", ["Mistral", "Gemma2", "T5"])

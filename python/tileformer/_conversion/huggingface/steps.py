@@ -25,6 +25,10 @@ from .call import Call
 from .generation.rows import Rows
 from .reader import head_size
 
+# With one strided input, `torch.cat` copies a whole cache at a fifth of its speed. From this many
+# elements in a layer's keys, that costs more than launching the copies that prevent it.
+_LARGE_CACHE = 2**22
+
 
 def why_not_a_step(layer: Any, x: Tensor, call: Call, arguments: dict[str, Any]) -> str | None:
     assert call.past is not None
@@ -84,11 +88,15 @@ class _PlainStep(Step):
         size = attention.head_size or x.size(2) // attention.heads
         self.kind = choose(x, attention=AttentionCall(size)).attention
         self.sees = call.sees_any
+        assert call.past is not None
+        rows = x.size(0) * call.past.keys * (attention.key_heads or attention.heads)
+        self.is_large = rows * size >= _LARGE_CACHE
 
     def _run(self, layer: Layers, x: Tensor, index: int, held: cached.Held | None) -> Tensor:
         q, k, v = cached.project(layer, x)
-        # With one strided input, `torch.cat` would copy the whole cache on a slower kernel.
-        k, v = caches.as_stock_keys(k, layer.rotation).contiguous(), v.contiguous()
+        k = caches.as_stock_keys(k, layer.rotation)
+        if self.is_large:
+            k, v = k.contiguous(), v.contiguous()
         k, v = self.own.update(k, v, index)
         context, _ = attend_by(self.kind, q, k, v, layer.masks, self.variant, 0.0, self.scale)
         context = context.transpose(1, 2)
