@@ -16,10 +16,9 @@ int multiprocessor_count() {
 
 void imitate_multiprocessors(int count) { imitated_multiprocessors = count; }
 
-void* driver_function(const char* name) {
-  constexpr unsigned kSinceVersion = 12000;
+void* driver_function(const char* name, int since_version) {
   void* function = nullptr;
-  check_cuda(cudaGetDriverEntryPointByVersion(name, &function, kSinceVersion, cudaEnableDefault),
+  check_cuda(cudaGetDriverEntryPointByVersion(name, &function, since_version, cudaEnableDefault),
              name);
   if (function == nullptr)
     throw std::runtime_error(std::string("tileformer: the CUDA driver has no ") + name);
@@ -33,6 +32,18 @@ void ensure_context() {
   CUcontext context = nullptr;
   if (get_current(&context) != CUDA_SUCCESS || context == nullptr)
     check_cuda(cudaSetDevice(current_device()), "cudaSetDevice");
+}
+
+bool is_in_green_context(cudaStream_t stream) {
+  static const auto get_green = reinterpret_cast<decltype(&cuStreamGetGreenCtx)>([] {
+    constexpr int kSinceVersion = 12040;  // older drivers have no green contexts
+    int version = 0;
+    check_cuda(cudaDriverGetVersion(&version), "cudaDriverGetVersion");
+    return version < kSinceVersion ? nullptr
+                                   : driver_function("cuStreamGetGreenCtx", kSinceVersion);
+  }());
+  CUgreenCtx green = nullptr;
+  return get_green != nullptr && get_green(stream, &green) == CUDA_SUCCESS && green != nullptr;
 }
 
 }  // namespace tileformer

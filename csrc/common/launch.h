@@ -47,10 +47,14 @@ int multiprocessor_count();
 void imitate_multiprocessors(int count);
 
 // Through the runtime, since linking libcuda would stop the import on a machine without a driver.
-void* driver_function(const char* name);
+void* driver_function(const char* name, int since_version = 12000);
 
 // The driver and cuBLASLt need one, and autograd's threads have none before their first launch.
 void ensure_context();
+
+// Whether the stream is confined to some of the multiprocessors. The null stream stands for the
+// thread's current context.
+bool is_in_green_context(cudaStream_t stream);
 
 // Each thread asks once a device, so a kernel's first call must give the most that it will use.
 inline void allow_shared_bytes(const char* name, const void* kernel, int bytes) {

@@ -140,6 +140,8 @@ bool is_capturing(cudaStream_t stream) {
 bool replay(const std::shared_ptr<const uint64_t>& plan, std::span<char* const> addresses,
             const std::function<void(cudaStream_t)>& launch, cudaStream_t stream) {
   if (is_capturing(stream)) return false;  // the caller's own graph takes the launches
+  // A graph runs in the context that captured it, whichever stream it is launched on.
+  if (is_in_green_context(stream) || is_in_green_context(nullptr)) return false;
   uint64_t hash = mixed(0, *plan);
   for (const char* address : addresses) hash = mixed(hash, reinterpret_cast<uintptr_t>(address));
   auto [graph, is_worth_capturing] = graphs().find(hash, plan, addresses);

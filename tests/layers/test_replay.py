@@ -1,11 +1,13 @@
 """A pass that repeats is replayed as a graph, and nobody can tell but by its speed."""
 
 import copy
+import ctypes
 import gc
 import threading
 
 import pytest
 import torch
+from torch.cuda.green_contexts import GreenContext
 from torch.profiler import ProfilerActivity, profile
 
 import tileformer
@@ -115,3 +117,43 @@ def test_another_thread_may_wait_for_the_device_while_graphs_are_made():
         is_done.set()
         thread.join()
     assert errors == []
+
+
+def current_context():
+    context = ctypes.c_void_p()
+    assert ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context)) == 0
+    return context.value
+
+
+def assert_launched_afresh(model, x, expected):
+    """cuBLAS promises the same bits only on the same number of multiprocessors."""
+    warm(model, x)
+    assert graph_launches(lambda: step(model, x)) == 0
+    for name, result in step(model, x).items():
+        assert (result - expected[name]).norm() <= 0.01 * expected[name].norm()
+
+
+@each_route
+def test_no_replay_takes_a_green_stream_beyond_its_multiprocessors(width):
+    model, x, green = stack_of(width), tokens(width), GreenContext.create(num_sms=16)
+    expected = step(model, x)
+    with torch.cuda.stream(green.Stream()):
+        assert_launched_afresh(model, x, expected)
+
+
+@each_route
+def test_a_green_context_stays_current_and_leaves_no_graph_behind(width):
+    """On one thread: autograd's own keeps the primary context, and would race with the forward."""
+    model, x, green = stack_of(width), tokens(width), GreenContext.create(num_sms=16)
+    expected, primary = step(model, x), current_context()
+    green.set_context()
+    try:
+        own = current_context()
+        assert_launched_afresh(model, x, expected)
+        assert current_context() == own != primary
+    finally:
+        green.pop_context()
+    del green
+    warm(model, x)
+    assert graph_launches(lambda: step(model, x)) == 4
+    assert_identical(step(model, x), expected)
