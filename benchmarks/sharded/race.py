@@ -40,9 +40,11 @@ def sharded_job(case: Case, peers: Sequence[str]) -> Callable[[], list[Row]]:
     with noting_our_warnings(notes):
         for setup in (ALONE, FSDP, TENSOR_PARALLEL):
             add(OURS, setup)
-    for peer in (peer for peer in peers if applies(peer, case, notes)):
+    for peer in peers:
         for setup in (ALONE, FSDP, TENSOR_PARALLEL)[: 3 if peer == "eager" else 2]:
             with noting_failure(f"{peer}, {setup},", notes):
+                if not applies(peer, case, notes):  # which imports the peer
+                    break
                 add(peer, setup)
 
     def measure() -> list[Row]:

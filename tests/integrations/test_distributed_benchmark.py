@@ -1,12 +1,14 @@
 """The race on one rank, and its profile of when FSDP2 gets each layer's gradients."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from benchmarks import timing
+from benchmarks.models import contenders
 from benchmarks.models.cases import CASES
 from benchmarks.models.stock import make_batches
 from benchmarks.reports.sharded import one_rank
@@ -54,3 +56,13 @@ def test_the_race_runs_every_setup_and_reports_the_lead(monkeypatch):
     }
     tables = one_rank([row])
     assert all(figure in tables for figure in ("1.50x", "1.33x", "88.9%"))
+
+
+def test_a_peer_that_fails_to_import_is_left_out_with_a_note(monkeypatch):
+    monkeypatch.setattr(race, "race", lambda steps: dict.fromkeys(steps, 1.0))
+    monkeypatch.setattr(contenders, "_liger_patcher", mock.Mock(side_effect=OSError))
+    (row,) = race.sharded_job(CASES["llama-8b"].tiny(), ["liger"])()
+    assert [list(times) for times in row["ms"].values()] == [["tileformer"]] * 3
+    assert row["notes"] == [
+        f"liger, {setup}, is left out: it raised OSError" for setup in ("alone", FSDP)
+    ]
