@@ -11,6 +11,7 @@ import tileformer
 from .device import DEVICE, kernels_only
 from .expert import Expert
 from .idle import Idle
+from .results import IN_A_GRAPH
 from .workloads import Inputs, Workload, stock_stack
 
 Step = Callable[[], tuple[Tensor, ...]]  # returns the output, and in training every gradient
@@ -18,13 +19,13 @@ Step = Callable[[], tuple[Tensor, ...]]  # returns the output, and in training e
 # Ours, with the keywords of `convert`. A graph cannot skip padding, which takes a host sync.
 OURS: dict[str, dict[str, bool]] = {
     "tileformer": {"skip_padding": True},
-    "in a graph": {},
+    IN_A_GRAPH: {},
     "save_memory": {"skip_padding": True, "save_memory": True},
     "unskipped": {},
 }
 PEERS = ("eager", "compile", "expert")
 COMPILED = {"compiled": "default", "reduce-overhead": "reduce-overhead"}  # ours, in those modes
-GRAPHED = ("in a graph", "expert")  # these are timed as one CUDA graph
+GRAPHED = (IN_A_GRAPH, "expert")  # these are timed as one CUDA graph
 
 
 def ours_for(workload: Workload, *, training: bool) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 Row = dict[str, Any]
 SIGNIFICANT_DIGITS = 5
 ALL_IN_FP8 = "in FP8: every projection"  # as `explain` says it, and a row's "fp8" counts it
+IN_A_GRAPH = "in a graph"  # tileformer, with its whole step replayed as one CUDA graph
 
 
 @dataclasses.dataclass

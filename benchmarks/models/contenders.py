@@ -17,11 +17,13 @@ from torch import Tensor, nn
 import tileformer
 
 from ..device import DEVICE, ON_GPU
+from ..results import IN_A_GRAPH
 from .cases import Case
 from .stock import Batch, stock_model
 
 PEERS = ("eager", "compiled-graph", "compiled-layers", "liger")
 COMPILED = ("compiled-graph", "compiled-layers")
+GRAPHED = (IN_A_GRAPH, "compiled-graph")  # these are timed as one CUDA graph
 
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -35,6 +37,8 @@ class Contender:
         if name in ("tileformer", "fp8"):
             packs = case.lengths is not None
             tileformer.convert(self.model.model, skip_padding=packs, fp8=name == "fp8")
+        elif name == IN_A_GRAPH:  # a graph has one shape, so it cannot skip padding
+            tileformer.convert(self.model.model)
         elif name == "compiled-graph":
             self._call = torch.compile(self.model, dynamic=False)
         elif name == "compiled-layers":
@@ -44,13 +48,13 @@ class Contender:
         elif name == "liger":
             self._patches = _apply_liger(case, self.model.model)
             self._own_gradient = torch.empty(0, dtype=case.dtype, device=DEVICE)
-        if case.fine_tune and name in COMPILED:
+        if case.fine_tune and name in (*COMPILED, *GRAPHED):
             self._call = _at_one_length(self._call, case.seq, self.model.model)
         self.trained = [p for p in self.model.parameters() if p.requires_grad]
         self._batches = itertools.cycle(batches)
         self._optimizer: torch.optim.Optimizer | None = None
         if case.fine_tune:  # fused, as transformers' Trainer has it
-            in_a_graph = ON_GPU and name == "compiled-graph"
+            in_a_graph = ON_GPU and name in GRAPHED
             self._optimizer = torch.optim.AdamW(
                 self.trained, 2e-5, fused=True, capturable=in_a_graph
             )

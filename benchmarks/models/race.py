@@ -1,5 +1,6 @@
 """The race on one whole model."""
 
+import contextlib
 import dataclasses
 import gc
 from collections.abc import Callable, Collection, Sequence
@@ -10,10 +11,10 @@ from torch import Tensor
 from ..agreement import pooled_distance, require_agreement, tolerance
 from ..device import ON_GPU
 from ..notes import noting_failure, noting_our_warnings
-from ..results import Row
+from ..results import IN_A_GRAPH, Row
 from ..timing import ROUND_SECONDS, graphed, peak_bytes, race
 from .cases import Case
-from .contenders import COMPILED, Contender, applies
+from .contenders import COMPILED, GRAPHED, Contender, applies
 from .stock import Batch, make_batches
 
 FINE_TUNING_ROUND_SECONDS = 0.15  # a round must average over several batches' lengths
@@ -51,6 +52,8 @@ def model_job(case: Case, peers: Sequence[str]) -> Callable[[], list[Row]]:
 
     with noting_our_warnings(notes):
         built = {"tileformer": checked("tileformer")}
+        if case.everyday or case.infer:
+            built[IN_A_GRAPH] = checked(IN_A_GRAPH)
         reasons = built["tileformer"].why_not_fused(batches[0])
     notes += [f"a layer is not fused, because {why}" for why in dict.fromkeys(reasons) if why]
     for peer in peers:
@@ -62,10 +65,10 @@ def model_job(case: Case, peers: Sequence[str]) -> Callable[[], list[Row]]:
     def measure() -> list[Row]:
         steps: dict[str, Callable[[], object]] = {name: c.step for name, c in built.items()}
         peaks = {name: peak_bytes(step) / 2**20 for name, step in steps.items()} if ON_GPU else {}
-        if ON_GPU and (step := steps.pop("compiled-graph", None)):
+        for name in (name for name in GRAPHED if name in built):
             gc.collect()  # an autograd graph left from another stream would break the capture
-            with noting_failure("compiled-graph", notes):
-                steps["compiled-graph"] = graphed(step)
+            with noting_failure(name, notes) if name in peers else contextlib.nullcontext():
+                steps[name] = graphed(steps.pop(name))
         seconds = race(steps, round_seconds(case))
         row = {
             "case": dataclasses.asdict(case),

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from ..results import Results, Row
-from .peers import raced
+from .peers import OURS, raced
 
 POINTS = 50  # on a curve; each is the mean of its share of the steps
 BLUE, ORANGE, GREY = "#0b63c5", "#e69f00", "#5f6368"
@@ -48,7 +48,7 @@ def draw_speedups(
 
 
 def _bar(label: str, times: Mapping[str, float]) -> tuple[float, str, str]:
-    peer = min(raced([times], "tileformer"), key=times.__getitem__)
+    peer = min(raced([times], *OURS), key=times.__getitem__)
     return (
         times[peer] / times["tileformer"],
         label,

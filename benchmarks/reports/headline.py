@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from ..results import Row
+from ..results import IN_A_GRAPH, Row
 from . import fp8, generation, models
 from .markdown import listed, times
 from .peers import lead
@@ -15,7 +15,8 @@ def headline(model_rows: list[Row], generation_rows: list[Row], fp8_rows: list[R
     jobs = models.full_size(model_rows)
     lines = [
         f"**Training {len(whole)} models, each cut to a few layers:** {_models(whole)}",
-        f"**Fine-tuning and embedding with full-size encoders:** {_models(jobs)}",
+        f"**Fine-tuning and embedding with full-size encoders:** {_models(jobs)}"
+        f"{_in_a_graph(jobs)}",
         f"**`generate`, with a 16-bit `HuggingFaceCache`:** {_generation(generation_rows)}",
         f"**Training with `fp8=True`:** {_fp8(fp8_rows)}",
     ]
@@ -29,6 +30,14 @@ def _models(rows: list[Row]) -> str:
         f"{_span(best.values())} the speed of the best peer, and {_span(eager)} that of eager "
         f"PyTorch.{_losses('A peer', best)}"
     )
+
+
+def _in_a_graph(rows: list[Row]) -> str:
+    """On the rows that a peer wins."""
+    ratios = [models.lead_of(row, IN_A_GRAPH) for row in rows if (models.lead_of(row) or 1) < 1]
+    if not ratios or None in ratios:
+        return ""
+    return f" There tileformer in a CUDA graph has {_span(ratios)} that peer's speed."
 
 
 def _generation(rows: list[Row]) -> str:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..results import Results, Row
+from ..results import IN_A_GRAPH, Results, Row
 from .describing import workload_words
 from .markdown import cells, heading, notes, table, times
 from .peers import lead, raced
@@ -41,7 +41,7 @@ def _speed_table(rows: list[Row], step: str) -> str:
         [
             _name(row),
             _words(row),
-            *cells(row["ms_per_layer"], ["tileformer", "in a graph", *peers], ".3f"),
+            *cells(row["ms_per_layer"], ["tileformer", IN_A_GRAPH, *peers], ".3f"),
             times(lead(row["ms_per_layer"], peers)),
         ]
         for row in rows
@@ -60,7 +60,7 @@ def floors(rows: list[Row]) -> str:
     body = []
     for row in _having("mode", rows):
         ms = row["ms_per_layer"]
-        over = ms["tileformer"] / max(ms["in a graph"], ms.get("idle", 0))
+        over = ms["tileformer"] / max(ms[IN_A_GRAPH], ms.get("idle", 0))
         label = f"{_name(row)}, {row['mode']}"
         body.append([label, *cells(ms, ["GEMMs", "idle"], ".3f"), f"{over:.2f}"])
     return table(["Floors, ms a layer", "GEMMs", "Idle", "Ours over its graph or idle"], body)

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from ..results import Results, Row
+from ..results import IN_A_GRAPH, Results, Row
 from .describing import batch_words, model_words
 from .markdown import cells, heading, notes, table, times
-from .peers import lead, raced
+from .peers import OURS, lead, raced
 from .report import Report
 
 
@@ -27,8 +27,8 @@ def label(row: Row) -> str:
     return f"{row['case']['title']}, {batch_words(row['case'])}"
 
 
-def lead_of(row: Row) -> float | None:
-    return lead(row["ms"], raced([row["ms"]], "tileformer"))
+def lead_of(row: Row, ours: str = "tileformer") -> float | None:
+    return lead(row["ms"], raced([row["ms"]], *OURS), ours) if ours in row["ms"] else None
 
 
 def whole_models(rows: list[Row]) -> str:
@@ -38,7 +38,7 @@ def whole_models(rows: list[Row]) -> str:
 def everyday(rows: list[Row]) -> str:
     step = (
         "a forward and a backward, and in fine-tuning AdamW's step too. There each batch has new "
-        "lengths, which the compiled peers pad to one size"
+        "lengths, which the graphs and the compiled layers pad to one size"
     )
     return _table(rows_of("everyday", rows), step)
 
@@ -48,13 +48,16 @@ def inference(rows: list[Row]) -> str:
 
 
 def _table(rows: list[Row], step: str) -> str:
-    peers = raced((row["ms"] for row in rows), "tileformer")
-    header = ["Model", "What it is", "tileformer", *map(heading, peers)]
+    peers = raced((row["ms"] for row in rows), *OURS)
+    ours = {"tileformer": "tileformer"}
+    if any(IN_A_GRAPH in row["ms"] for row in rows):
+        ours[IN_A_GRAPH] = "In a CUDA graph"
+    header = ["Model", "What it is", *ours.values(), *map(heading, peers)]
     body = [
         [
             row["case"]["name"],
             model_words(row["case"], row["layers"]),
-            *cells(row["ms"], ["tileformer", *peers], ".2f"),
+            *cells(row["ms"], [*ours, *peers], ".2f"),
             times(lead(row["ms"], ["eager"])),
             times(lead_of(row)),
             _share(row["peak_MiB"]),

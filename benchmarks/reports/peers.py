@@ -2,6 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
+from ..results import IN_A_GRAPH
+
+OURS = ("tileformer", IN_A_GRAPH)  # in a race of whole models
+
 
 def best(times: Mapping[str, float], peers: Iterable[str]) -> str | None:
     """The fastest of those that were raced."""

@@ -149,7 +149,9 @@ def test_idle_gives_a_tensor_for_every_result():
 def test_every_model_races(name, short_races):
     require_libraries(CASES[name])
     (row,) = race.model_job(CASES[name].tiny(), ["eager"])()
-    assert list(row["ms"]) == ["tileformer", "eager"]
+    is_full_size = CASES[name].everyday or CASES[name].infer
+    assert set(row["ms"]) == {"tileformer", "eager", *["in a graph"] * is_full_size}
+    assert set(row["errors"]) == set(row["ms"]) - {"eager"}
     assert ("gradients" in row["errors"]["tileformer"]) != CASES[name].infer
     assert row["layers"] >= 2
 

@@ -140,6 +140,19 @@ def test_a_model_stands_against_its_own_best_peer():
     assert columns(models.inference(MODELS))["Model"] == ["bert-one"]
 
 
+def test_our_own_graph_has_a_column_and_is_no_peer():
+    won, lost = (
+        model_row(name, {"tileformer": ms, "in a graph": 1, "eager": 8, "compiled-graph": graph})
+        for name, ms, graph in [("bert-512", 2, 3), ("bert-fine-tune", 4, 2)]
+    )
+    found = columns(models.everyday([won, lost]))
+    assert found["In a CUDA graph"] == ["1.00", "1.00"]
+    assert found["Against the best peer"] == ["1.50x", "0.50x"]
+    assert "In a CUDA graph" not in columns(models.whole_models([*MODELS, won]))
+    line = headline([*MODELS[:2], won, lost], GENERATION, FP8).splitlines()[1]
+    assert line.endswith("-tune. There tileformer in a CUDA graph has 2.00x that peer's speed.")
+
+
 def test_layers_and_kernels_stand_against_their_best_peers():
     ms = {"tileformer": 2, "in a graph": 1.5, "save_memory": 2.1, "unskipped": 3.4, "idle": 1.6}
     layer = {
